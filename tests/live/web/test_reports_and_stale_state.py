@@ -59,6 +59,19 @@ def test_a_cancel_and_a_submission_say_what_became_of_the_job(lab, new_tab):
     shows(page, f"It was cancelled, since it was to follow {deaf}")
 
 
+def test_an_edit_of_whose_success_a_job_awaits_keeps_the_others_that_it_follows(lab, new_tab):
+    old, new, ended, failed = (lab.ada.submit("true", **NOWHERE) for _ in range(4))
+    follows = {"after": [old], "after_any": [ended], "after_failed": [failed]}
+    job = lab.ada.submit("true", name="tidy-up", **follows)
+    page = new_tab(lab.ada).go(f"jobs/{job}")
+    press(page, "Edit tidy-up")
+    page.get_by_text("Resources and more").click()
+    page.get_by_label("After success of").fill(new)
+    press(page, "Save")
+    shows(page, "Changed “tidy-up”")
+    assert {kind: lab.job(job)[kind] for kind in follows} == follows | {"after": [new]}
+
+
 def test_a_sweep_that_is_ticked_with_its_jobs_is_deleted_once(lab, new_tab):
     first = lab.ada.submit("true", name="doomed", array="1-4", **NOWHERE)
     lab.post("/api/v1/cancel", {"jobs": [f"g{first}"]})
@@ -403,3 +416,14 @@ def test_what_is_made_again_after_a_lost_reply_is_made_once(lab, new_tab):
     assert secret().startswith("dibs worker ")
     twice("nodes/drain", "Drain shed", "Drain", at="+2h", duration="1h")
     assert len(lab.get("/api/v1/workers")["workers"][0]["drains"]) == 1
+
+
+def test_a_team_that_was_deleted_while_its_form_was_open_is_not_made_again(lab, new_tab):
+    lab.post("/api/v1/teams", {"name": "gone"}, expect=201)
+    page = new_tab(lab.admin).go("admin/users")
+    press(page, "Edit team gone")
+    page.get_by_role("dialog").get_by_label("Queue").select_option("default")
+    lab.call("DELETE", "/api/v1/teams/gone")
+    press(page, "Save")
+    shows(page, "Someone deleted this while the form was open")
+    assert "gone" not in [team["name"] for team in lab.get("/api/v1/teams")["teams"]]

@@ -45,15 +45,18 @@ function allFields({ job, group }, was, ...others) {
 function optionsOf(typed, now) {
   const options = Object.fromEntries(Object.entries(typed).filter(([, value]) => value !== null));
   if ("label" in typed) options.label = listOf(typed.label);
-  // The two kinds of job to follow are replaced together.
-  if ("after" in typed) Object.assign(options, { after: listOf(typed.after), after_any: now.after_any });
+  // All kinds of job to follow are replaced together.
+  if ("after" in typed) Object.assign(options, { after: listOf(typed.after) }, now.alsoFollows);
   for (const name of ["nodes", "max_parallel"]) options[name] = wholeNumber(name, options[name]);
   return { ...options, timezone: (options.at || options.window) && timeZone() };
 }
 
 function openForm(row, { body, send, ...editor }) {
   const was = valuesOf(row.job, row.group);
-  const reread = () => get(`/api/v1/jobs/${row.job.job_id}`).then((job) => ({ ...valuesOf(job, row.group), after_any: job.after_any }));
+  async function reread() {
+    const job = await get(`/api/v1/jobs/${row.job.job_id}`);
+    return { ...valuesOf(job, row.group), alsoFollows: { after_any: job.after_any, after_failed: job.after_failed } };
+  }
   openEditor({ ...editor, body: body(was), was, reread, save: (typed, now) => send(optionsOf(typed, now)) });
 }
 

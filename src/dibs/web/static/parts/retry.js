@@ -11,7 +11,7 @@ import { announce, toast } from "./toast.js";
 
 const pathToRetry = (row, again) =>
   withQuery(`${pathOf(row)}/retry`, row.group ? { failed: row.group.counts.failed > 0 } : { once: !again });
-const follows = ({ job }) => job.after.length + job.after_any.length > 0;
+const follows = ({ job }) => [job.after, job.after_any, job.after_failed].flat().length > 0;
 
 /** Rejects if the row's retry would be cancelled at once, for a job that it follows. */
 async function checkFollower(row) {

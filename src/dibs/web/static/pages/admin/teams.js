@@ -18,7 +18,7 @@ function actions(team) {
       title: `Edit team ${name}`,
       body: fields(field("queue", "Queue", { options, value: team.queue, wide: true, hint })),
       was: team,
-      reread: async () => (await get(TEAMS)).teams.find((other) => other.name === name) ?? {},
+      reread: async () => (await get(TEAMS)).teams.find((other) => other.name === name),
       save: ({ queue }) => call("PUT", path, { queue }),
       done: (saved) => `The jobs of team ${name} now go to queue ${saved.effective_queue}.`,
     });
