@@ -20,7 +20,7 @@ from pathlib import Path
 from tests.support import slurm_cases
 from tests.support.lab import ROOT, Lab
 from tests.support.programs import slurm
-from tests.support.slurm_cases import ANSWERS, CASES, CPUS, MEMORY_MIB
+from tests.support.slurm_cases import ANSWERS, CASES, CPUS, MEMORY_MIB, RECORDED
 
 PAGE = ROOT / "docs/start/from-slurm.md"
 
@@ -39,7 +39,7 @@ def faults(of_slurm, of_dibs, page):
 
 
 def main(names, record):
-    kept, failed = json.loads(ANSWERS.read_text()) if ANSWERS.exists() else {}, 0
+    kept, failed = json.loads(ANSWERS.read_text()), 0
     with tempfile.TemporaryDirectory() as path, closing(Lab(Path(path, "dibs"))) as lab:
         (work := Path(path, "real/work")).mkdir(parents=True)  # as long a path as the lab's
         with slurm.private_slurm(Path(path, "slurm"), CPUS, MEMORY_MIB) as variables:
@@ -58,7 +58,7 @@ def main(names, record):
                     [each.command, each.output] for each in of_slurm if not each.difference
                 ]
     if record:
-        ANSWERS.write_text(json.dumps(kept, indent=1, sort_keys=True) + "\n")
+        ANSWERS.write_text(json.dumps({name: kept[name] for name in RECORDED}, indent=1) + "\n")
     return int(bool(failed))
 
 

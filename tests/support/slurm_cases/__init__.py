@@ -2,7 +2,7 @@
 
 In a case, `same COMMAND` must give the same output and exit code on both. `differs WORDS COMMAND`
 must not, and those words must stand on the page that lists the differences. `answers.json` has what
-Slurm gave for each `same`, and `python -m tests.checks.real_slurm --record` renews it.
+Slurm gave in the quick cases, and `python -m tests.checks.real_slurm --record` renews it.
 """
 
 import json
@@ -19,6 +19,8 @@ from tests.support.workers import join
 
 HERE = Path(__file__).parent
 CASES = sorted(path.stem for path in HERE.glob("[a-z]*.sh"))
+# The cases that the tests run too, against the recorded answers.
+RECORDED = ("hostlists", "endings", "queue")
 ANSWERS = HERE / "answers.json"
 CPUS, MEMORY_MIB = 4, 8000
 

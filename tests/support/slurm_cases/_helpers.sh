@@ -1,5 +1,6 @@
 # What every case can use. $DEFAULT is the name of the default partition.
 set -o pipefail
+export LC_ALL=C
 began=$(date +%FT%T)
 
 _answer() {

@@ -6,15 +6,15 @@ cat >vars.sh <<'END'
 echo "args: $*"; echo oops >&2
 env | grep -E '^SLURMD?_' | sort
 END
-# These describe what dibs does not have: daemons, topology, and its own process ids.
-absent='SLURM_(CONF|GTIDS|NODE_ALIASES|PRIO_PROCESS|TASK_PID|TOPOLOGY_ADDR.*|WORKING_CLUSTER|TMPDIR|JOB_QOS|UMASK)|SLURMD_DEBUG'
+# Only one side sets these, but for the process id.
+absent='SLURM_(CONF|TASK_PID|WORKING_CLUSTER|TMPDIR|JOB_QOS)'
 variables() { grep -vE "^($absent)=" "$@"; }
 run() { job=$(submit -W "$@"); }
 
 same 'sbatch -H --wrap true 2>/dev/null; sbatch --parsable -H --wrap true 2>/dev/null'
 run vars.sh a 'b c'
 same 'variables vars-$job.out; cat vars-$job.err'
-differs '`SLURM_TMPDIR`' 'cut -d= -f1 vars-$job.out'
+differs '`SLURM_WORKING_CLUSTER`' 'cut -d= -f1 vars-$job.out'
 run -n 2 -c 2 --gres gpu:2 -p short -J other vars.sh
 same 'variables other-$job.out'
 run -N 2 --ntasks-per-node 2 -w 'node[1-2]' vars.sh

@@ -36,7 +36,7 @@ same 'squeue -j $big -O foo,jobid'
 differs '`squeue --steps`' 'squeue -s'
 differs '`Priority` is 1 more' 'squeue -h -j $big -o %Q'
 
-same 'sinfo; sinfo -s; sinfo -l; sinfo -N; sinfo -Nl -p short'
+same 'sinfo; sinfo -s; sinfo -l; sinfo -N | sort; sinfo -Nl -p short'
 same 'sinfo -o "%P %G %D %N %c %m %f %C %t %T %F %A %l %a %E"'
 same 'sinfo -h -o %G; sinfo -o %P; sinfo -h -p short -n node2; sinfo -t idle; sinfo -p foo'
 same 'sinfo -N -p short -O nodehost,gres,gresused:30,cpusstate,memory,allocmem,statecompact'
@@ -55,6 +55,9 @@ same 'scontrol show job 999'
 same 'scontrol show node foo'
 same 'scontrol show partition foo'
 
+await $later PENDING
+await $held PENDING
+until_true "sacct -nP -j $array | grep -qF '[2-9'"
 same 'sacct -j $big,$wide,$later,$held,$array -o jobid%20,jobname,partition,account,alloccpus,state,exitcode,nodelist'
 same 'sacct -XP -j $big,$wide,$later -o reqmem,reqtres,alloctres,timelimit,nnodes,allocnodes,end | sed 1,3!d'
 same 'sacct -nX -s R -o jobname,state'

@@ -185,8 +185,9 @@ def _job_update(stated: dict[str, str]) -> _Change:
         else:
             edits += [(_path(job), body | limit_of(job)) for job in singly]
         for path, edit in edits:
-            if edit:
-                console.say(*connection.call("PATCH", path, edit)["warnings"])
+            warnings = connection.call("PATCH", path, edit)["warnings"] if edit else []
+            # The server says that a group's running jobs stay as they are, but they get the limit.
+            console.say(*(each for each in warnings if body or "running jobs" not in each))
         if priority == 0:
             _set_held(True, connection, jobs, group)
         elif priority:

@@ -2,11 +2,13 @@
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dibs.model.text import printable
 from dibs.slurm import console
+from dibs.slurm.queries.arguments import Arguments
 
 _SHORT = re.compile(r"%(?:%|(\.?)([0-9]{0,5})(.?))", re.DOTALL)
 _LONG = re.compile(r"([^:]*)(?::(\.?)([0-9]{0,5})(.*))?", re.DOTALL)
@@ -94,7 +96,23 @@ def sort_rows(rows: list[Any], keys: str, fields: Sequence[ColumnField]) -> None
             console.error(f"Invalid sort specification: {letter}")
 
 
-def print_table(columns: Sequence[FormatColumn], rows: Iterable[Any], has_heading: bool) -> None:
+def print_tables(
+    arguments: Arguments, look: Callable[[], tuple[Sequence[FormatColumn], Iterable[Any]]]
+) -> None:
+    """Prints the columns and rows that `look` gives: once or, with `--iterate`, for ever."""
+    pause, has_heading = arguments.pause, not arguments.has("noheader")
+    while True:
+        columns, rows = look()
+        if has_heading and (pause or arguments.has("long")):
+            print(time.ctime())
+        _print_table(columns, rows, has_heading)
+        if not pause:
+            return
+        print(flush=True)
+        time.sleep(pause)
+
+
+def _print_table(columns: Sequence[FormatColumn], rows: Iterable[Any], has_heading: bool) -> None:
     if has_heading:
         print("".join(each.laid_out(each.field.heading if each.field else "") for each in columns))
     sys.stdout.writelines("".join([_cell(each, row) for each in columns]) + "\n" for row in rows)

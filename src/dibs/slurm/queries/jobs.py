@@ -302,7 +302,7 @@ def folded(jobs: Iterable[SlurmJob]) -> list[SlurmJob]:
         brief = job.brief
         key: object = job
         if job.array_number and not job.attempts:
-            alike = map(brief.get, ("held", "name", "queue", "time_limit"))
+            alike = map(brief.get, ("held", "name", "queue", "time_limit", "memory", "not_before"))
             key = job.array_number, job.state, *alike
         if (first := firsts.setdefault(key, job)) is not job:
             first.members.append(brief)

@@ -1,6 +1,5 @@
 """`sinfo`: partitions and their nodes. Nodes that agree in what is shown share a line."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -152,20 +151,17 @@ def main(words: list[str]) -> int:
     arguments = Arguments(_SYNTAX, words)
     if arguments.words:
         raise Invalid(f"Unrecognized option: {arguments.words[0]}")
-    pause, is_wanted, connection = arguments.pause, _node_filter(arguments), console.connect()
-    while True:
+    is_wanted, connection = _node_filter(arguments), console.connect()
+
+    def look() -> tuple[list[FormatColumn], list[_Line]]:
         partitions, nodes = fetch_cluster(connection)
         if named := arguments.items("partition"):
             partitions = [each for each in partitions if each["name"] in named]
         table = _columns(arguments, partitions, nodes)
-        lines = _lines(arguments, table, partitions, list(filter(is_wanted, nodes)))
-        if (pause or arguments.has("long")) and not arguments.has("noheader"):
-            print(time.ctime())
-        columns.print_table(table, lines, not arguments.has("noheader"))
-        if not pause:
-            return 0
-        print(flush=True)
-        time.sleep(pause)
+        return table, _lines(arguments, table, partitions, list(filter(is_wanted, nodes)))
+
+    columns.print_tables(arguments, look)
+    return 0
 
 
 def _columns(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from dibs.client.connection import Connection
-from dibs.model.errors import Invalid
+from dibs.model.errors import Invalid, NotFound
 from dibs.slurm import console
 from dibs.slurm.queries import columns, fetching
 from dibs.slurm.queries.arguments import ONE_CLUSTER, Arguments, Syntax
@@ -53,19 +53,13 @@ def main(words: list[str]) -> int:
         ids = fetching.read_ids([*arguments.every("jobs"), *arguments.words])
     except fetching.BadJobId as error:
         raise Invalid(f"Invalid job id: {error}") from None
-    pause, table, connection = arguments.pause, _columns(arguments), console.connect()
-    while True:
-        jobs = _jobs(connection, arguments, ids, table)
-        if jobs is None:
-            print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
-            return 1
-        if (pause or arguments.has("long")) and not arguments.has("noheader"):
-            print(time.ctime())
-        columns.print_table(table, jobs, not arguments.has("noheader"))
-        if not pause:
-            return 0
-        print(flush=True)
-        time.sleep(pause)
+    table, connection = _columns(arguments), console.connect()
+    try:
+        columns.print_tables(arguments, lambda: (table, _jobs(connection, arguments, ids, table)))
+    except NotFound as error:
+        print(f"slurm_load_jobs error: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _columns(arguments: Arguments) -> list[FormatColumn]:
@@ -85,8 +79,8 @@ def _jobs(
     arguments: Arguments,
     ids: Sequence[fetching.JobId],
     table: Sequence[FormatColumn],
-) -> list[SlurmJob] | None:
-    """Returns the rows in order, or None if one job was asked for and there is no such."""
+) -> list[SlurmJob]:
+    """Returns the rows in order. Raises `NotFound` if the only job named is unknown."""
     states = _states(arguments)
     order = arguments.last("sort") or ("S" if arguments.has("start") else "P,t,-p")
     letters = {each.field.letter for each in table if each.field} | set(filter(str.isalpha, order))
@@ -97,7 +91,7 @@ def _jobs(
     for user in unknown:
         console.error(f"Invalid user: {user}")
     if len(ids) == 1 and not jobs and not _exists(connection, ids[0]):
-        return None
+        raise NotFound("Invalid job id specified")
     jobs = [job for job in jobs if job.state in states]
     for is_wanted in common_filters(arguments):
         jobs = list(filter(is_wanted, jobs))
