@@ -14,9 +14,9 @@ from tests.support.web.showroom import showroom
 
 # A name, a page, a width, a height and a theme.
 README = [
-    ("overview", "?since=12h", 1280, 1298, "light"),
+    ("overview", "?since=12h", 1280, 1366, "light"),
     ("job", "jobs/dino-distill", 1100, 838, "dark"),
-    ("queues", "queues", 1100, 1330, "light"),
+    ("queues", "queues", 1100, 1346, "light"),
 ]
 
 
