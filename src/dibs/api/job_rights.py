@@ -21,8 +21,9 @@ _ALLOWED = {
     "PATCH": re.compile(rf"/api/v1/{_ONE}"),
 }
 # A confined token may change only when and with how much another job runs, never what or where.
+# Even a name would change what runs, since scripts and output files build paths from it.
 _MAY_CHANGE = frozenset(
-    {"name", "annotations", "time_limit", "retries", "hold", "max_parallel", "cpus", "memory"}
+    {"annotations", "time_limit", "retries", "hold", "max_parallel", "cpus", "memory"}
     | {"after", "after_any", "after_failed", "one_at_a_time", "at", "timezone"}
 )
 # These would have the server, or a machine other than the job's, read or send something.
@@ -58,4 +59,5 @@ def confined(job: CallingJob, submission: Submission) -> tuple[Submission, str]:
 
 
 def _why(job: CallingJob) -> str:
-    return f"it comes from a job on {job.node}, which is not in the setting trusted_workers"
+    nodes = listing(job.untrusted)
+    return f"it comes from a job on {nodes}, which the setting trusted_workers does not name"

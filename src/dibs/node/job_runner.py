@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import dibs
 from dibs.model.runners import (
+    FACTS_VARIABLE,
     FOLDER_VARIABLE,
     LOG_VARIABLE,
     STOP_NOTICE,
+    TOKEN_VARIABLE,
 )
 from dibs.node.keeper.record import RunnerOrders
 
@@ -33,5 +35,6 @@ def runner_orders(runner: Sequence[str]) -> RunnerOrders:
         "installation": installation,
         "folder_variable": FOLDER_VARIABLE,
         "log_variable": LOG_VARIABLE,
+        "secret_variables": [FACTS_VARIABLE, TOKEN_VARIABLE],
         "stop_notice": STOP_NOTICE,
     }

@@ -71,6 +71,12 @@ def test_an_array_on_standard_input_is_awaited_and_gives_its_highest_exit_code(l
     assert first["finished_at"] <= second["started_at"]
 
 
+def test_a_jobs_script_and_commands_are_locked_against_the_cleaning_of_tmp(lab):
+    script = 'for f in "${0%/*}" "$DIBS_RUNNER_FOLDER"; do flock -n "$f" true; echo $?; done'
+    number = sbatch(lab, "--parsable", "--wrap", script).stdout.strip()
+    assert lab.output(number) == "1\n1\n"
+
+
 def test_a_job_that_a_signal_ends_gives_1(lab):
     done = sbatch(lab, "-QW", "-o", "/dev/null", input="#!/bin/sh\nkill -9 $$\n", code=1)
     assert (done.stdout, done.stderr) == ("", "")

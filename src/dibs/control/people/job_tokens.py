@@ -1,7 +1,8 @@
 """The token with which a job that has a runner calls the server as its owner, while it runs.
 
 Each replica has its own. A worker can read those of its jobs, so what such a token submits stays on
-the nodes that the job has already, unless that worker is one of the `trusted_workers`.
+the nodes that the job has already, unless all of the job's workers are `trusted_workers`. It takes
+all, since each node of a job can start processes on the others, and so read their tokens.
 """
 
 import hmac
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from dibs.control.people.tokens import digest_of
 from dibs.control.state.view import StateView
 from dibs.model.errors import Unauthenticated
-from dibs.model.job import JobRecord, Replica
+from dibs.model.job import Attempt, JobRecord, Replica
 from dibs.model.node import Place
 from dibs.model.people import EVERYONE
 
@@ -23,7 +24,7 @@ class CallingJob(NamedTuple):
 
     id: str
     user_id: int
-    node: str  # that was given the token
+    untrusted: tuple[str, ...]  # those of its nodes that confine it
     confined_to: tuple[str, ...]  # the only nodes on which it may run anything; none if it is free
 
 
@@ -40,8 +41,15 @@ def job_of(state: StateView, secret: str) -> CallingJob:
     if job and (attempt := job.running_attempt):
         for replica in attempt.parts:
             if not replica.end and hmac.compare_digest(replica.token_digest, digest_of(secret)):
-                trusted = (state.settings.trusted_workers or "").split(",")
-                is_free = replica.place is Place.LOCAL or {replica.node, EVERYONE} & {*trusted}
-                nodes = () if is_free else tuple(dict.fromkeys(attempt.nodes))
-                return CallingJob(job.id, job.user_id, replica.node, nodes)
+                untrusted = _untrusted_nodes(state, attempt)
+                nodes = tuple(dict.fromkeys(attempt.nodes)) if untrusted else ()
+                return CallingJob(job.id, job.user_id, untrusted, nodes)
     raise Unauthenticated("that job's token has ended with its attempt")
+
+
+def _untrusted_nodes(state: StateView, attempt: Attempt) -> tuple[str, ...]:
+    trusted = (state.settings.trusted_workers or "").split(",")
+    if EVERYONE in trusted:
+        return ()
+    remote = dict.fromkeys(each.node for each in attempt.parts if each.place is not Place.LOCAL)
+    return tuple(node for node in remote if node not in trusted)

@@ -1,12 +1,13 @@
 """Sets up a job's resource limits, niceness, temporary folders and `sitecustomize.py` hook."""
 
+import fcntl
 import json
 import os
 import re
 import resource
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from dibs.node.keeper.record import PRIVATE_PREFIX, HookOrders
 from dibs.node.keeper.sitecustomize import THREADS_MARK
@@ -63,6 +64,14 @@ def ensure_temporary_folders(env: dict[str, str], cwd: str, private: Callable[[]
 def make_private_folder() -> str:
     os.mkdir(folder := f"/tmp/{PRIVATE_PREFIX}{os.urandom(8).hex()}", 0o700)
     return folder
+
+
+def keep_from_cleaners(folder: str, until_closed: ExitStack) -> None:
+    """Locks a folder, so that systemd-tmpfiles clears no old file out of it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        until_closed.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def write_script(path: str, text: str) -> None:

@@ -69,6 +69,7 @@ class RunnerOrders(TypedDict):
     installation: str  # the folder that it imports dibs from
     folder_variable: str
     log_variable: str
+    secret_variables: list[str]  # which it alone gets, and no command beside the job
     stop_notice: int
 
 

@@ -56,6 +56,7 @@ class Supervisor:
         self._account: JobAccount | None = None
         self._env: dict[str, str] = {}
         self._results = ResultFolder()
+        self._folder_locks = ExitStack()
         self._main: subprocess.Popen[bytes] | None = None
         self._switch: DeadManSwitch | None = None
         self._began = math.inf
@@ -86,6 +87,7 @@ class Supervisor:
                 return self._status | {"error": str(error), "exit_code": error.exit_code}
             finally:
                 self._results.close()
+                self._folder_locks.close()
         return self._status
 
     def _prepare(self) -> Log | None:
@@ -217,8 +219,10 @@ class Supervisor:
         if self._signals.socket_wanted:
             self._signals.socket_wanted = False
             self._access = self._access or WaysIn(self._record.path, self._signals)
-            limit = self._memory.cgroup_of_limit
-            self._access.listen(JobSetting(self._order, self._env, self._account, limit))
+            limit, runner = self._memory.cgroup_of_limit, self._order.get("runner")
+            secret = runner["secret_variables"] if runner else ()
+            env = {name: value for name, value in self._env.items() if name not in secret}
+            self._access.listen(JobSetting(self._order, env, self._account, limit))
 
     def _close_access(self) -> None:
         if self._access:
@@ -264,10 +268,12 @@ class Supervisor:
         self._save_progress()
         with self._account.assumed() if self._account else nullcontext():
             process_setup.write_script(path, text)
+            process_setup.keep_from_cleaners(os.path.dirname(path), self._folder_locks)
 
     def _private_folder(self) -> str:
         folder = process_setup.make_private_folder()
         self._status.setdefault("private_folders", []).append(folder)
+        process_setup.keep_from_cleaners(folder, self._folder_locks)
         return folder
 
     def _watch(self, output: OutputPipe, log: Log) -> None:

@@ -4,7 +4,6 @@ On the first node it runs the command, and ends as that does. On every node it s
 `srun`. It needs no server, so neither does a running step.
 """
 
-import fcntl
 import json
 import os
 import resource
@@ -134,8 +133,6 @@ class _Runner:
         return 0
 
     def _set_up_node(self, env: dict[str, str]) -> NodeFacts:
-        # systemd clears old files out of /tmp, but not out of a folder that is locked.
-        fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_SH)
         # In a file, since scripts print their variables, and others may read a job's output.
         with open(os.path.join(self._folder, ACCESS_FILE), "w") as file:
             json.dump([env.pop(TOKEN_VARIABLE), json.loads(env.pop(SERVER_VARIABLE))], file)
@@ -202,7 +199,7 @@ class _Runner:
             while True:
                 try:
                     in_background(serve, StepLink(listener.accept()[0]))
-                except OSError:  # a lack of descriptors, which passes as steps end
+                except (OSError, RuntimeError):  # too few descriptors or threads, until steps end
                     time.sleep(_PAUSE_SECONDS)
 
         in_background(accept)

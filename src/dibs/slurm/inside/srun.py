@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from dibs.model.errors import Invalid
-from dibs.model.runners import FACTS_VARIABLE, FOLDER_VARIABLE
+from dibs.model.runners import FOLDER_VARIABLE, SERVER_VARIABLE
 from dibs.model.text import os_to_wire
 from dibs.slurm import console
 from dibs.slurm.inside import step_options, terminal
@@ -60,7 +60,7 @@ def _own_array_task() -> str | None:
 
 def _in_this_job(stated: JobRequest, given: Given, command: Sequence[str]) -> int:
     job, env = reach_runner(), original_environment()
-    if FACTS_VARIABLE in env:  # it was started beside the job, and not by its script
+    if SERVER_VARIABLE in env:  # the runner removes that, so this was started beside the job
         env = {**job.env, **job.variables} | {k: env[k] for k in ("TERM", "COLORTERM") if k in env}
     request = step_options.step_request(given, env)
     if not request.has("quiet"):
