@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import subprocess
 import sys
+import time
 from signal import SIGTERM
 
 import httpx
@@ -137,6 +139,24 @@ def test_a_step_outlasts_the_server_and_admits_no_stranger(lab):
     lab.revive()
     assert lab.wait(number)["status"] == "completed"
     assert lines(lab) == ["done", "done"]
+
+
+def test_a_step_outlasts_an_outage_that_tcp_would_give_up_in(lab):
+    first, second = lab.hosts
+    task = "touch began; until [ -e gate ]; do echo more; sleep 0.1; done; echo done"
+    number = sbatch(lab, f"srun -N1 -n1 -w n2 sh -c '{task}'")
+    exists(lab, "began")
+    listing = [*second.enter, "ss", "-Htno", "dst", first.address]
+    eventually(lambda: "keepalive" in subprocess.check_output(listing, text=True))
+    second.run("sysctl -qw net.ipv4.tcp_retries2=1")  # under a second, in place of 15 minutes
+    first.run(f"ip route add blackhole {second.address}")
+    try:
+        time.sleep(3)
+    finally:
+        first.run(f"ip route del blackhole {second.address}")
+        second.run("sysctl -qw net.ipv4.tcp_retries2=15")
+    lab.open_gate()
+    assert (lab.wait(number)["status"], lines(lab)[-1]) == ("completed", "done")
 
 
 def test_a_stop_lets_the_trainers_on_both_nodes_save_and_the_script_go_no_further(lab):

@@ -22,6 +22,10 @@ _GREETING_SECONDS = 20.0
 _LONGEST_GREETING = 64
 _MOST_STRANGERS = 256
 _PAUSE_SECONDS = 0.1
+# Firewalls forget a connection that is silent, some after a few minutes.
+_PROBE_SECONDS = 60
+# The server decides when a node is lost. TCP by itself would end a step after about 15 minutes.
+_OUTAGE_MILLISECONDS = 7 * 86400 * 1000
 
 
 class SealedLink(StepLink):
@@ -42,6 +46,7 @@ class SealedLink(StepLink):
         if not (self.send({}) and self.receive(_LONGEST_GREETING)):
             raise ConnectionRefusedError("what answers there is no part of this job")
         connection.settimeout(None)
+        _make_lasting(connection)
 
     def _seal(self, frame: bytes) -> bytes:
         return self._outward.encrypt(next(self._sent).to_bytes(12), frame, None)
@@ -51,6 +56,14 @@ class SealedLink(StepLink):
             return self._inward.decrypt(next(self._received).to_bytes(12), frame, None)
         except InvalidTag:
             raise ConnectionAbortedError("a message was not sealed by this job") from None
+
+
+def _make_lasting(connection: socket.socket) -> None:
+    """Has a connection outlast days of silence, and an outage of the network."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, option, _PROBE_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _OUTAGE_MILLISECONDS)
 
 
 def dial(address: str, port: int, secret: str) -> StepLink:
@@ -88,6 +101,6 @@ def admit(listener: socket.socket, secret: str, serve: Callable[[StepLink], None
     while room.acquire():
         try:
             in_background(greet, listener.accept()[0])
-        except OSError:  # such as a lack of descriptors, which may pass
+        except (OSError, RuntimeError):  # such as a lack of descriptors or threads, which may pass
             room.release()
             time.sleep(_PAUSE_SECONDS)
