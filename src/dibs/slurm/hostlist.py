@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 from itertools import groupby, product
-from math import prod
 
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
 
 _MOST_HOSTS = 65536
+_LONGEST_NAME = 255
 _ENTRY = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _NUMBERED = re.compile(r"(.*?)([0-9]{0,18})", re.DOTALL)
@@ -20,9 +20,16 @@ def expand_hosts(text: str) -> list[str]:
         raise Invalid(f"Invalid hostlist {quote(text)}: its brackets do not match")
     hosts: list[str] = []
     for entry in _ENTRY.findall(text):
-        pieces = re.split(r"\[(.*?)\]", entry, flags=re.DOTALL)
-        choices = [_numbers(each, text) if n % 2 else [each] for n, each in enumerate(pieces)]
-        _check_count(len(hosts) + prod(map(len, choices)), text)
+        choices: list[list[str]] = []
+        count, length = 1, 0
+        for nth, piece in enumerate(re.split(r"\[(.*?)\]", entry, flags=re.DOTALL)):
+            choices.append(_numbers(piece, text) if nth % 2 else [piece])
+            count, length = count * len(choices[-1]), length + max(map(len, choices[-1]))
+            _check_count(len(hosts) + count, text)
+            if length > _LONGEST_NAME:
+                raise Invalid(
+                    f"Invalid hostlist {quote(text)}: a name has over {_LONGEST_NAME} characters"
+                )
         hosts += map("".join, product(*choices))
     return hosts
 

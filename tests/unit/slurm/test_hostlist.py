@@ -46,6 +46,16 @@ def test_a_bad_list_is_refused(text):
         expand_hosts(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("[1-60000]" * 10_000, "over 65,536 hosts"), ("n" * 100_000 + "[1-60000]", "a name has over")],
+    ids=["many ranges", "a long name"],
+)
+def test_a_huge_list_is_refused_before_it_is_written_out(text, cause):
+    with pytest.raises(Invalid, match=cause):
+        expand_hosts(text)
+
+
 @given(st.lists(st.from_regex(r"(n|n-|a1b)?(0?9|0?1[01]|099|100|x)", fullmatch=True)))
 def test_the_short_form_gives_the_same_names_back(hosts):
     assert expand_hosts(compress_hosts(hosts)) == hosts

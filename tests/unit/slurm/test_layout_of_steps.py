@@ -95,3 +95,10 @@ def test_export_chooses_the_variables_of_tasks(option, kept):
     env = {"A": "1", "B": "2", "SLURM_JOB_ID": "7"}
     expected = dict(entry.split("=") for entry in kept.split()) | {"SLURM_JOB_ID": "7"}
     assert exported_to_tasks(request(f"--export={option}", env), env) == expected
+
+
+def test_a_huge_number_of_tasks_or_of_gpus_for_each_is_never_written_out():
+    assert placed("-O -N1 -n512").count("=") == 512
+    with pytest.raises(Invalid, match="a node runs 512 tasks"):
+        placed("-O -n9999999999")
+    assert placed("-N1 -n2 --gpu-bind=per_task:999999999") == "n1 0=0123 1=0123"

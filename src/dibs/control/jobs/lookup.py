@@ -162,7 +162,7 @@ def _search(
     if reference == LAST and not reader.named(LAST, own, 1):
         return _submitted_last(reader, own)
     by_number = _numbered(reader, reference, visible)
-    if by_number and reference.startswith(EXACT):
+    if reference.startswith(EXACT) and read_number(reference):
         return by_number
     # People give their jobs the same names, so one's own come first.
     for whose, search in product((own, visible), (named, _starting)):

@@ -67,8 +67,7 @@ def _check(text: str) -> None:
         raise Invalid(f"Batch script {'contains only whitespace' if text else 'is empty'}!")
     if not text.startswith("#!"):
         raise Invalid(
-            "This does not look like a batch script. Its first line must start with #! and the "
-            "path of an interpreter, as in #!/bin/bash"
+            "a batch script's first line must start with #! and a program, as in #!/bin/bash"
         )
     if "\0" in text:
         raise Invalid("a batch script cannot hold a NUL character")
@@ -76,16 +75,16 @@ def _check(text: str) -> None:
 
 
 def _words(line: str, number: int) -> Iterator[str]:
-    word: str | None = None
+    pieces: list[str] = []
     for piece in _PIECE.finditer(line + " "):
         if piece["open"]:
             raise Invalid(f"line {number}: Unmatched {piece['open']} in {quote(line.strip())}")
         if piece.lastgroup not in ("blank", "comment"):
-            word = (word or "") + re.sub(r"\\(.?)", r"\1", piece[piece.lastgroup or 0])
-        elif word is not None:
+            pieces.append(re.sub(r"\\(.?)", r"\1", piece[piece.lastgroup or 0]))
+        elif pieces:
             # A path in a directive is the same bytes as on a command line, in any locale.
-            yield os.fsdecode(word.encode("utf-8", "surrogateescape"))
-            word = None
+            yield os.fsdecode("".join(pieces).encode("utf-8", "surrogateescape"))
+            pieces = []
 
 
 def _options_in(words: list[tuple[int, str]]) -> Given:

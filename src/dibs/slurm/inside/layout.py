@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dibs.model.errors import Invalid
+from dibs.model.text import plural
 
 _UNABLE = "Unable to create step for job {job}: "
 _NO_SUCH_NODES = _UNABLE + "Requested node configuration is not available"
 _TOO_FEW_CPUS = _UNABLE + "More processors requested than permitted"
 _TOO_FEW_GPUS = _UNABLE + "Insufficient GRES available in allocation"
+# Slurm's default. With --overcommit, no count of CPUs keeps a mistyped number from being started.
+_MOST_TASKS_PER_NODE = 512
 
 
 class StepShape(NamedTuple):
@@ -71,6 +74,11 @@ class Layout:
             raise Invalid(_NO_SUCH_NODES.format(job=job))
         self._counts = self._count_tasks(warn)
         self.tasks = sum(self._counts)
+        if shape.overcommits and self._counts[0] > max(_MOST_TASKS_PER_NODE, whole[0].cpus):
+            raise Invalid(
+                f"{_UNABLE.format(job=job)}a node runs {_MOST_TASKS_PER_NODE} tasks of a step, or "
+                f"one for each CPU, and not {self._counts[0]}"
+            )
         if self.place(whole) is None:
             lacks_gpus = any(self._gpus_needed(0, room) > len(room.gpus) for room in whole)
             raise Invalid((_TOO_FEW_GPUS if lacks_gpus else _TOO_FEW_CPUS).format(job=job))
@@ -103,13 +111,12 @@ class Layout:
             tasks = shape.gpus // shape.gpus_per_task
         tasks = tasks or nodes * (per_node or 1)
         if tasks < nodes:
-            warn(f"can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}")
+            warn(f"with fewer tasks than nodes, the step uses {tasks} of its {nodes} nodes")
             nodes = tasks
         if per_node and tasks > per_node * nodes:
             warn(
-                f"can't honor --ntasks-per-node set to {per_node} which doesn't match the "
-                f"requested tasks {tasks} with the number of requested nodes {nodes}. Ignoring "
-                "--ntasks-per-node."
+                f"--ntasks-per-node={per_node} has no effect, since it leaves no room for {tasks} "
+                f"tasks on {plural(nodes, 'node')}"
             )
         return _spread(tasks, nodes)
 
@@ -166,7 +173,8 @@ class Layout:
         elif kind == "single":
             places = [[task // numbers[0]] for task in range(tasks)]
         else:
-            places = [list(range(n * numbers[0], (n + 1) * numbers[0])) for n in range(tasks)]
+            each = min(numbers[0], len(gpus))
+            places = [list(range(n * each, (n + 1) * each)) for n in range(tasks)]
         return [list(dict.fromkeys(gpus[place % len(gpus)] for place in own)) for own in places]
 
 

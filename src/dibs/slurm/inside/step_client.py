@@ -108,8 +108,7 @@ class AttendedStep:
         """Runs the step, and returns the exit code of `srun`."""
         self._catch_signals()
         if self._request.has("pty") and not self._has_terminal:
-            self._say("error: ioctl(TIOCGWINSZ): Inappropriate ioctl for device")
-            self._say("error: Not using a pseudo-terminal, disregarding --pty option")
+            self._say("--pty has no effect: standard input is not a terminal")
         shape, call = self._shape._asdict(), self._call._asdict()
         self._link.send({"kind": "step", "shape": shape, "call": call})
         with self._until_end:
@@ -318,7 +317,7 @@ class AttendedStep:
         elif number in _PASSED_ON:
             self._signal(number)
         elif number in _ENDING:
-            self._remark("forcing job termination")
+            self._remark(f"killing the tasks of {self._name}")
             self._signal(signal.SIGKILL)
         else:
             self._on_interrupt()
@@ -336,7 +335,7 @@ class AttendedStep:
             killer.start()
         else:
             running = sorted(self._hosts.keys() - self._codes.keys())
-            self._remark("interrupt (one more within 1 sec to abort)")
+            self._remark("press Ctrl-C again within a second to interrupt the tasks")
             self._remark(
                 f"{self._name} task{'s' if running[1:] else ''} {_ranges(running)}: running"
             )

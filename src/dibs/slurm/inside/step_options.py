@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dibs.client.surroundings import surroundings
 from dibs.model.options import RLIMITS
 from dibs.model.text import quote
+from dibs.slurm.exports import entries_of
 from dibs.slurm.fitting import hosts_in
 from dibs.slurm.inside.layout import StepShape
 from dibs.slurm.parser import BadValue, Given
@@ -45,8 +46,9 @@ _OF_SWITCHES = {
     "SLURM_OVERCOMMIT": "overcommit",
 }
 _COUNTING_GPUS = {"gpus", "gpus-per-node", "gres", "tres-per-task", "gpus-per-task"}
-_GPU_BINDING = r"(?:verbose,)?(none|closest|(?:per_task|single):[1-9]\d*|map_gpu:\d+(?:,\d+)*)"
-_ENTRY = r"""(?:"[^"]*"|'[^']*'|[^,])+"""
+_GPU_BINDING = (
+    r"(?:verbose,)?(none|closest|(?:per_task|single):[1-9]\d{0,8}|map_gpu:\d{1,9}(?:,\d{1,9})*)"
+)
 # Slurm passes on its own variables whatever --export says, and dibs's tell a job what it has.
 _ALWAYS_KEPT = ("SLURM", "DIBS_", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "TMPDIR")
 
@@ -130,7 +132,7 @@ def ignored_in(request: JobRequest) -> dict[str, str]:
 
 def exported_to_tasks(request: JobRequest, env: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables of `srun` that its tasks get, by `--export`."""
-    entries = re.findall(_ENTRY, request.stated.get("export", "ALL")) or ["ALL"]
+    entries = entries_of(request.stated.get("export", "ALL")) or ["ALL"]
     kept = {name: value for name, value in env.items() if name.startswith(_ALWAYS_KEPT)}
     if any(entry.upper() == "ALL" for entry in entries):
         kept = dict(env)

@@ -71,14 +71,15 @@ class Steps:
     def serve(self, link: StepLink, origin: int) -> None:
         """Serves one `srun`, which runs on the node of that rank."""
         link.send({"version": VERSION, "job": self._job, "env": self._nodes[origin].env})
-        if (received := link.receive()) and received[0]["kind"] == "signal":
-            self._signal(link, received[0])
-        elif received:
-            try:
+        try:
+            if (received := link.receive()) and received[0]["kind"] == "signal":
+                self._signal(link, received[0])
+            elif received:
                 self._run(_Caller(link, self._changed), received[0], self._nodes[origin])
-            except Invalid as error:
-                link.send({"kind": "refused", "text": str(error)})
-        link.close()
+        except Invalid as error:
+            link.send({"kind": "refused", "text": str(error)})
+        finally:  # or `srun` would wait for ever
+            link.close()
 
     def signal_tasks(self, number: int, step: int | None = None) -> int:
         """Signals the tasks of one step or of all, and returns how many steps those were."""

@@ -70,6 +70,12 @@ def test_a_name_that_is_anothers_number_is_read_but_never_changed(rig):
     assert meant(rig, "3", to_change=True) == both
 
 
+def test_an_exact_number_never_means_a_name(rig):
+    rig.submit(name="number:7")
+    with pytest.raises(NotFound):
+        meant(rig, "number:7", to_change=True)
+
+
 def test_the_start_of_an_old_id_still_works_unless_it_is_anothers_number(rig, monkeypatch):
     monkeypatch.setattr(live, "scrambled_id", lambda _, number: f"{number + 1}2345678")
     first, second = rig.submit(), rig.submit()
