@@ -209,7 +209,13 @@ RANK = "[rank0]: ", "[rank1]: "
             "Error: no data",
         ),
         (summary(3), "a process of torchrun failed, and did not say why"),
-        (traceback(CLOSED, RANK[0]) + summary(1), CLOSED),
+        (traceback(CLOSED, RANK[1]) + summary(1), CLOSED),
+        (traceback(CLOSED) + summary(1), CLOSED),
+        ("bye\n" + traceback(CLOSED, RANK[0]) + summary(1), "exit code 1, after: bye"),
+        (
+            traceback(CLOSED, RANK[0]) + summary(3),
+            "a process of torchrun failed, and did not say why",
+        ),
         (traceback("KeyErrorKeyError: : 'a''a'\n") + summary(1), "KeyError: 'a'"),
         (traceback(NCCL, RANK[0]) + summary(1), " ".join(NCCL.split("\n"))),
         (traceback(OOM, "1: ") + "srun: error: box: task 1: Exited with exit code 1\n", OOM),
@@ -279,6 +285,7 @@ def test_only_the_end_of_a_large_log_is_read(tmp_path):
     ("source", "line"),
     [
         ("assert len('ab') == 3", "AssertionError: assert len('ab') == 3"),
+        ("if True: assert not 1", "AssertionError: assert not 1"),
         ("assert 0, 'too few'", "AssertionError: too few"),
         ("def f():\n  raise AssertionError\nassert f()", "AssertionError"),
     ],

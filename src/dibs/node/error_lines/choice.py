@@ -83,6 +83,11 @@ def _choose(mentions: list[Mention], exit_code: int | None, by_signal: bool) -> 
     # NCCL's watchdog aborts its own process. Any other signal is what the peers complain of.
     if relay and relay.by_signal and not ("ABRT" in relay.text or relay.text == "Aborted"):
         return relay
+    # So is a rank that exits without a traceback, as `sys.exit` makes it.
+    if relay and peer and "[rank" in peer.source:
+        spoke = " ".join(mention.source for mention in mentions)
+        if any(source not in spoke for source in relay.exited):
+            return relay
     return peer or relay
 
 

@@ -29,6 +29,7 @@ TRACEBACK = re.compile(r"Traceback \(most recent call last\)(?::$| ?[─-]{2})")
 # The first frame of an exception that nothing caught.
 OUTERMOST_FRAME = re.compile(r" in (?:<module>|_run_module_as_main|_bootstrap)(?!\w)")
 FRAME = re.compile(r'File "|:\d+ in ')
+ASSERTION = re.compile(r"(?:^ +|: )(assert[ (].*)")
 CHAIN = re.compile(r"During handling of the above exception|The above exception was the direct")
 # What stands before a traceback that did not end its process.
 HARMLESS = re.compile(r"Exception ignored (?:in|on|while)|Error in atexit|--- Logging error ---")
@@ -55,6 +56,8 @@ LAUNCHER = re.compile(
 ROOT_CAUSE = "Root Cause (first observed failure)"
 SUMMARY_RULE = re.compile(r"={8,}$")
 SUMMARY_SIGNAL = re.compile(r" *exitcode *: -(\d{1,2})\b")
+SUMMARY_RANK = re.compile(r" *rank *: (\d+)")
+SUMMARY_EXIT = re.compile(r" *exitcode *: [1-9]")
 BY_SIGNAL = re.compile(r"(?:with|by) (?:signal |<Signals\.)(?!SIGTERM|SIGINT)")
 # What a rank says when another has failed, or hangs.
 PEER = re.compile(

@@ -33,6 +33,7 @@ class Mention:
     by_signal: bool = False  # it relays that a signal ended a process, which left no traceback
     went_on: bool = False  # progress was reported after it
     lines_after: int = 0
+    exited: tuple[str, ...] = ()  # the sources of the ranks that torchrun saw exit with an error
 
     @property
     def blames_peer(self) -> bool:
@@ -133,8 +134,8 @@ class Scan:
         assert traceback
         if traceback.is_uncaught is None and patterns.FRAME.search(line):
             traceback.is_uncaught = bool(patterns.OUTERMOST_FRAME.search(line))
-        if line.lstrip().startswith(("assert ", "assert(")):
-            traceback.assertion = line.strip()
+        if line.startswith(" ") and (statement := patterns.ASSERTION.search(line)):
+            traceback.assertion = statement[1].strip()
         elif patterns.FRAME.search(line):
             traceback.assertion = ""
         if traceback.is_boxed:
@@ -195,10 +196,15 @@ class Scan:
     def _read_summary(self, mention: Mention) -> None:
         """Skips torchrun's table of failures, and takes what it says of the first."""
         mention.text, rules, is_root = TORCHRUN_FAILED, 0, False
+        source = ""
         for at in range(self._at + 1, len(self._lines)):
             line = self._lines[at][1]
             rules += bool(patterns.SUMMARY_RULE.match(line))
             is_root |= line.startswith(patterns.ROOT_CAUSE)
+            if rank := patterns.SUMMARY_RANK.match(line):
+                source = f"[rank{rank[1]}]"
+            elif source and patterns.SUMMARY_EXIT.match(line):
+                mention.exited += (source,)
             if is_root and (found := patterns.SUMMARY_SIGNAL.match(line)):
                 names = {each.value: each.name for each in signal.Signals}
                 name = names.get(int(found[1]), f"signal {found[1]}")
