@@ -440,8 +440,7 @@ _TABLE = (
                default="18, that is 022", doc="The submitter's umask"),
     _automatic("runner", ValueKind(list[str], read=_runner_words), store="spec", in_replies=False,
                value="A module of dibs, and its arguments",
-               doc="What each node runs in the command's place, as it does for "
-               "[Slurm's scripts](../start/from-slurm.md)"),
+               doc="What each node runs in the command's place: [its runner](glossary.md)"),
     _automatic("terminal", ValueKind(list[int], read=_named(_terminal_size)), store="spec",
                in_story=False, value="`[24, 80]`",
                doc="With `interactive`: its terminal's rows and columns. Without it, the job reads "

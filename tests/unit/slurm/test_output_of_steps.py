@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dibs.slurm.inside.output import Lines, fill_letters, is_opened_on_nodes
+from dibs.slurm.file_symbols import fill_letters, is_opened_on_nodes
+from dibs.slurm.inside.output import Lines
 from dibs.slurm.inside.terminal import ERRORS_BEGIN, ERRORS_END, MarkedLog
 
 
@@ -23,7 +24,8 @@ def test_output_without_a_label_comes_through_unchanged(pieces, is_unbuffered):
 @pytest.mark.parametrize(
     ("pattern", "path", "is_on_nodes"),
     [
-        ("%j-%3t.%x", "7-002.a_b", True),
+        ("%j-%3t.%x", "7-002.a/b", True),
+        ("%00003j.%5x", "007.a/b", False),
         ("%3J%%t%q", "007.1%t%q", False),
         (r"a\%t", "a%t", False),
     ],

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import re
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,11 +9,9 @@ from typing import Any
 
 from dibs.model.file_patterns import escaped
 from dibs.model.text import os_to_wire
+from dibs.slurm.file_symbols import NO_ARRAY_INDEX, FileSymbol, pieces_of
 from dibs.slurm.request import JobRequest
 
-_SYMBOL = re.compile(r"%%|%([0-9]*)([AaJjNnstux])")
-_MOST_DIGITS = 10
-_NO_INDEX = "4294967294"  # what Slurm writes for %a outside an array
 # For what is known only once the job exists: dibs's placeholder, and Slurm's variable.
 _LATER = {
     "A": ("group_number", "SLURM_ARRAY_JOB_ID"),
@@ -71,25 +68,24 @@ def _translated(
     literal: Callable[[str], str],
     later: Callable[[str, int], str],
 ) -> str:
-    if "\\" in pattern:  # a backslash turns every symbol off
-        return literal(pattern.replace("\\", ""))
     known = _known_now(request, in_array)
-    pieces, at = [], 0
-    for symbol in _SYMBOL.finditer(pattern):
-        letter = "j" if symbol[2] == "A" and not in_array else symbol[2] or "%"
-        width = min(int((symbol[1] or "0")[:3]), _MOST_DIGITS) if letter in "AaJjnt" else 0
-        value = literal(known[letter].zfill(width)) if letter in known else later(letter, width)
-        pieces += [literal(pattern[at : symbol.start()]), value]
-        at = symbol.end()
-    return "".join([*pieces, literal(pattern[at:])])
+
+    def translated(piece: str | FileSymbol) -> str:
+        if isinstance(piece, str):
+            return literal(piece)
+        if piece.letter in known:
+            return literal(piece.padded(known[piece.letter]))
+        return later("j" if piece.letter == "A" and not in_array else piece.letter, piece.width)
+
+    return "".join(map(translated, pieces_of(pattern)))
 
 
 def _known_now(request: JobRequest, in_array: bool) -> Mapping[str, str]:
-    known = {"%": "%", "n": "0", "t": "0", "s": "batch", "u": str(os.getuid())}
+    known = {"n": "0", "t": "0", "s": "batch", "u": str(os.getuid())}
     with suppress(KeyError):  # as in a container that is run with a bare user id
         known["u"] = pwd.getpwuid(os.getuid()).pw_name
     if not in_array:
-        known["a"] = _NO_INDEX
+        known["a"] = NO_ARRAY_INDEX
     if request.name and "/" in request.name:  # dibs's placeholder would not lead into a folder
         known["x"] = request.name
     return known

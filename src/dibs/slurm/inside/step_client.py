@@ -15,6 +15,7 @@ from typing import NamedTuple
 from dibs.client.streams.standard_streams import STDIN, terminal_size
 from dibs.model.errors import Invalid, Unavailable
 from dibs.model.text import printable
+from dibs.slurm.file_symbols import fill_letters, is_opened_on_nodes
 from dibs.slurm.inside import step_options, terminal
 from dibs.slurm.inside.link import (
     VERSION,
@@ -24,7 +25,7 @@ from dibs.slurm.inside.link import (
     socket_path,
     write_fully,
 )
-from dibs.slurm.inside.output import fill_letters, is_opened_on_nodes, open_output
+from dibs.slurm.inside.output import open_output
 from dibs.slurm.inside.steps import StepCall
 from dibs.slurm.inside.tasks import STEP_MARK
 from dibs.slurm.request import JobRequest
@@ -202,8 +203,10 @@ class AttendedStep:
                     opened[path] = opened.get(path) or open_output(path, call.appends, call.umask)
                     self._targets[stream] = opened[path]
             if isinstance(call.input, str):
-                path = os.path.join(call.cwd, fill_letters(call.input, letters))
-                source = None if is_opened_on_nodes(call.input) else os.open(path, os.O_RDONLY)
+                source = None
+                if not is_opened_on_nodes(call.input):
+                    path = os.path.join(call.cwd, fill_letters(call.input, letters))
+                    source = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise Invalid(f"Could not open {error.filename}: {error.strerror}") from None
         self._link.send({"kind": "ready"})

@@ -8,10 +8,10 @@ from itertools import count
 from typing import NamedTuple
 
 from dibs.model.errors import Invalid
+from dibs.slurm.file_symbols import fill_letters, is_opened_on_nodes
 from dibs.slurm.inside import variables
 from dibs.slurm.inside.layout import Layout, Room, Share, StepShape
 from dibs.slurm.inside.link import VERSION, Message, StepLink, in_background
-from dibs.slurm.inside.output import fill_letters, is_opened_on_nodes
 from dibs.slurm.inside.tasks import STEP_MARK, StepOrder, TaskOrder
 from dibs.slurm.inside.variables import NodeFacts
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from dibs.model.runners import FOLDER_VARIABLE, RunnerFacts
+from dibs.slurm.file_symbols import NO_ARRAY_INDEX
 from dibs.slurm.hostlist import compress_hosts
 from dibs.slurm.inside.layout import Share
 
@@ -21,7 +22,6 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _THREADS_MARK = "DIBS_THREADS"
 _SEARCH_PATHS = ("PATH", "PYTHONPATH")
 _IS_ENDPOINT = "is_host=1"
-_NO_ARRAY_INDEX = "4294967294"
 
 
 class NodeFacts(NamedTuple):
@@ -150,7 +150,7 @@ def file_letters(job: Mapping[str, str], step: int) -> dict[str, str]:
         "J": f"{number}.{step}",
         "s": str(step),
         "A": job.get("SLURM_ARRAY_JOB_ID", number),
-        "a": job.get("SLURM_ARRAY_TASK_ID", _NO_ARRAY_INDEX),
+        "a": job.get("SLURM_ARRAY_TASK_ID", NO_ARRAY_INDEX),
         "x": job["SLURM_JOB_NAME"],
         "u": _account(),
     }
