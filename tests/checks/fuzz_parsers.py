@@ -5,13 +5,15 @@ It needs the extra `fuzz`. Other arguments go to libFuzzer:
     .venv/bin/python -m tests.checks.fuzz_parsers [PARSER ...] [-max_total_time=30]
 """
 
+import io
 import json
 import math
 import os
 import shlex
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
+from getpass import getuser
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -19,11 +21,26 @@ import atheris
 
 with atheris.instrument_imports(include=["dibs"]):
     from dibs.manifests.queues import as_yaml, manifest_of, read_manifests
-    from dibs.model import placeholders, start_times, units
+    from dibs.model import file_patterns, placeholders, start_times, units
     from dibs.model.errors import DibsError
+    from dibs.model.job_numbers import read_number
     from dibs.sim.replay.trace import read_trace
     from dibs.sim.replay.workload import read_site
     from dibs.sim.scenario import read_scenario
+    from dibs.slurm import hostlist
+    from dibs.slurm.batch.file_names import output_fields, reading_input
+    from dibs.slurm.batch.job import remarks_on, request_of
+    from dibs.slurm.batch.script import read_script
+    from dibs.slurm.batch.script_text import text_of
+    from dibs.slurm.file_symbols import fill_letters
+    from dibs.slurm.inside import step_options
+    from dibs.slurm.inside.layout import Layout, Room
+    from dibs.slurm.options import flags_of
+    from dibs.slurm.parser import parse
+    from dibs.slurm.queries import columns, fetching
+    from dibs.slurm.request import read_request
+    from dibs.slurm.runner_plan import runner_fields
+    from dibs.slurm.size import size_of
     from dibs.snapshots.manifest import read_manifest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -109,6 +126,60 @@ def snapshots(text):
         assert (os.path.normpath(os.path.join("/top/tree", path)) + "/").startswith("/top/tree/")
 
 
+def batch_scripts(text):
+    script = read_script(text_of(text.encode()))
+    remarks_on(script, request := request_of(script, []))
+    size = size_of(request)
+    assert min(size.nodes, size.cpus, *size.tasks_on_nodes) > 0, size
+    runner_fields(request, size, "/")
+
+
+def steps(text):
+    """A step that is laid out has each rank once, and no more than its job has."""
+    request = step_options.step_request(parse(text.split(), flags_of("srun"))[0], {})
+    step_options.limits_of(request)
+    if request.has("nodefile") or "/" in text:  # it would read a file
+        return
+    whole = [Room([name], 4, range(2)) for name in ("n1", "n2", "n3")]
+    layout = Layout(step_options.shape_of(request, {}, is_nested=False), whole, "7", lambda _: None)
+    shares = layout.place(whole)
+    assert sorted(rank for share in shares for rank in share.ranks) == [*range(layout.tasks)]
+    assert all(share.ranks and share.cpus <= 4 and len(share.gpus) <= 2 for share in shares)
+
+
+def host_lists(text):
+    hosts = hostlist.expand_hosts(text)
+    assert hostlist.expand_hosts(hostlist.compress_hosts(hosts)) == hosts
+    assert sorted(hostlist.sorted_hosts(hosts)) == sorted(hosts)
+
+
+def job_ids(text):
+    with suppress(fetching.BadJobId):
+        assert all(read_number(each.asked) for each in fetching.read_ids([text]))
+
+
+def formats(text):
+    fields = [columns.ColumnField("i", "jobid", "JOBID", str)]
+    with redirect_stderr(io.StringIO()):
+        for read in (columns.short_format, columns.long_format):
+            for column in read(text, fields, "job"):
+                assert len(column.laid_out("7")) < 100_000 + len(text)
+        columns.sort_rows([2, 1], text, fields)
+
+
+def file_names(text):
+    """A batch job and a step give a pattern the same file, and a shell takes it as one word."""
+    pattern = text.replace("\0", "")
+    request = read_request("sbatch", [("output", pattern), ("input", pattern)])
+    if not pattern.isascii() or pattern.lower() in ("", "none", os.devnull):
+        return
+    made = file_patterns.check_pattern(output_fields(request, True).get("output", os.devnull))
+    values = {"number": "7", "group_number": "5", "index": "1", "node": "n", "name": "x"}
+    letters = dict(zip("jJAaNxnts", [*"7751nx00", "batch"], strict=True)) | {"u": getuser()}
+    assert file_patterns.fill_pattern(made, values) == fill_letters(pattern, letters)
+    assert len(shlex.split(reading_input(request, True)[2])) == 3
+
+
 SNAPSHOT = {
     "original": "/a",
     "commit": "0" * 40,
@@ -151,6 +222,20 @@ PARSERS = {
         "2027-01-31T08:00+01:00",
         "9999-12-31@Asia/Tokyo",
     ],
+    batch_scripts: [
+        "#!/bin/sh\n#SBATCH -N2-4 -n8 -c2 --gres=gpu:a100:2 --mem=4G -t 1-2:3 -J 'a b' # c\na",
+        "#!/bin/sh\r\n#SBATCH -a 0-9:2%3 -d afterok:1_2,singleton --signal=B:USR1@9 -b now+1hour",
+        '#!/bin/sh\n#SBATCH -G3 --gpus-per-task=1 --export=A="1,2" -b 01/31T4:00pm\ncat <<E\nE\n',
+        "#!/bin/sh\n#SBATCH --ntasks-per-gpu=2 --gpus-per-node=1 --tres-per-task=cpu=2 -O",
+    ],
+    steps: [
+        "-N2 -n4 -c2 --exact -m cyclic -w n[1-2] -x n3 --gpus-per-task=1 -K1 -W5 -I3",
+        "-O -r1 -G2 --ntasks-per-gpu=2 --ntasks-per-node=3 --gpu-bind=map_gpu:1,0",
+    ],
+    host_lists: ["gpu[01-03,7],login a[1-2]b[9-10]", "10.0.0.[4-5]"],
+    job_ids: ["123,4_5 6_[1-5,7%2] 8.batch 9_*"],
+    formats: ["%.10i %%%5i|%z", "jobid:.10|,jobid,name:", "%all", "-i,+i"],
+    file_names: ["logs/%x-%5j_%A_%3a.%N%%{a}.out", "a\\%j", "%u/%s %2t'$(b)%n%J"],
     windows: ["22:00-07:00", "2-2:30", "24 - 1"],
     templates: ['a {lr} {{lr}} ${lr} "$(b \'{lr}\')" `{lr}`|it\'s "a" $b\\'],
 }
