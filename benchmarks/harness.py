@@ -46,7 +46,7 @@ def private_server(gpus: str, *flags: str) -> Iterator[Server]:
             yield Server(pid, Path(folder), env, connection)
         finally:
             connection.call("POST", "/api/v1/cancel", {"all": True})
-            subprocess.run([DIBS, "server", "stop"], env=env, stdout=subprocess.DEVNULL)
+            subprocess.run([DIBS, "server", "stop"], env=env, capture_output=True)
 
 
 def report(figures: list[Figure]) -> int:
