@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when that command is used."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -128,6 +129,7 @@ def main() -> NoReturn:
         status = _discard_output(0)
     except OSError as error:
         status = _discard_output(_complain(str(error), 1))
+    gc.freeze()  # or Python would look through every object as it exits
     sys.exit(status)
 
 

@@ -1,7 +1,6 @@
 """What a submission takes from the process that makes it."""
 
 import os
-import re
 import resource
 import sys
 import time
@@ -74,8 +73,8 @@ def _goes_elsewhere(body: dict[str, Any]) -> bool:
 def _umask() -> int:
     """Returns the umask, from /proc if it can: `os.umask` briefly changes it for every thread."""
     with suppress(OSError), open("/proc/self/status", "rb") as status:
-        if found := re.search(rb"^Umask:\s*([0-7]+)", status.read(), re.MULTILINE):
-            return int(found[1], 8)
+        if words := status.read().partition(b"\nUmask:")[2].split():
+            return int(words[0], 8)
     os.umask(umask := os.umask(0o077))
     return umask
 

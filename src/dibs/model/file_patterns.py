@@ -14,9 +14,8 @@ from dibs.model.text import quote
 OWN_NAMES = ("number", "id", "group_number", "group", "name", "user", "attempt", "node", "rank")
 
 _LONGEST = 4096
-_PIECE = re.compile(
-    r"(?P<brace>\{\{|\}\})|\{(?P<name>[A-Za-z_][\w.-]*)(?::0?(?P<width>[1-9][0-9]?)d?)?\}|[{}]",
-    re.ASCII,
+_PIECE = (  # compiled only when a job has a pattern
+    r"(?a)(?P<brace>\{\{|\}\})|\{(?P<name>[A-Za-z_][\w.-]*)(?::0?(?P<width>[1-9][0-9]?)d?)?\}|[{}]"
 )
 
 
@@ -33,7 +32,7 @@ def check_pattern(pattern: str) -> str:
         raise Invalid(f"it has a NUL character, or is over {_LONGEST} characters long")
     if pattern.endswith("/"):
         raise Invalid(f"{quote(pattern)} is a folder; add a file's name, such as {{number}}.out")
-    if any(not (piece["brace"] or piece["name"]) for piece in _PIECE.finditer(pattern)):
+    if any(not (piece["brace"] or piece["name"]) for piece in re.finditer(_PIECE, pattern)):
         raise Invalid(
             f"{quote(pattern)} has a brace that is not part of a placeholder like {{number}} or "
             "{index:03}; write it twice for a plain one"
@@ -42,7 +41,7 @@ def check_pattern(pattern: str) -> str:
 
 
 def names_in_pattern(pattern: str) -> Iterator[str]:
-    return (piece["name"] for piece in _PIECE.finditer(pattern) if piece["name"])
+    return (piece["name"] for piece in re.finditer(_PIECE, pattern) if piece["name"])
 
 
 def fill_pattern(pattern: str, values: Mapping[str, str]) -> str:
@@ -60,4 +59,4 @@ def fill_pattern(pattern: str, values: Mapping[str, str]) -> str:
             return value.zfill(int(piece["width"] or 0))
         return "_" * len(value) if value in (".", "..") else value.replace("/", "_")
 
-    return _PIECE.sub(filled, pattern)
+    return re.sub(_PIECE, filled, pattern)

@@ -183,7 +183,7 @@ def split_gpus(given: float | str) -> tuple[str | None, Amount]:
     model, colon, amount = check_name("it", str(given)).strip().lower().rpartition(":")
     if colon and (":" in model or not re.search("[a-z0-9]", model)):
         raise Invalid(f"{quote(given)} is not a model and count like a100:2")
-    if re.fullmatch(r"[0-9.]+ *[gm]i?b|[0-9.]+ *(gi?|mi)", amount):
+    if not amount.isdecimal() and re.fullmatch(r"[0-9.]+ *[gm]i?b|[0-9.]+ *(gi?|mi)", amount):
         raise Invalid(f"{quote(given)} is a size; --gpu-share asks for that much of a card")
     return model or None, parse_gpus(amount)
 

@@ -18,8 +18,9 @@ from dibs.slurm.batch.script_text import read_file, text_of, to_wire
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh")
 _SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _CONFIG_SUFFIXES = (".json", ".toml", ".env")
-_HAS_DIRECTIVES = re.compile(r"^[ \t]*#SBATCH\b", re.MULTILINE)
-_SPEAKS_SLURM = re.compile(r"^[ \t]*#SBATCH\b|^#(PBS|BSUB) |\$\{?SLURM_|^[ \t]*srun ", re.MULTILINE)
+# These are compiled only when there is a script.
+_HAS_DIRECTIVES = r"(?m)^[ \t]*#SBATCH\b"
+_SPEAKS_SLURM = r"(?m)^[ \t]*#SBATCH\b|^#(PBS|BSUB) |\$\{?SLURM_|^[ \t]*srun "
 
 
 class ScriptCall(NamedTuple):
@@ -66,7 +67,7 @@ def script_submission(
     Only a script that speaks Slurm becomes a job of that kind, since libraries change course when
     they see its variables.
     """
-    if _SPEAKS_SLURM.search(script.text):
+    if re.search(_SPEAKS_SLURM, script.text):
         from dibs.slurm.batch.overrides import submission_of
 
         body, remarks = submission_of(connection, *script, own, portable)
@@ -83,7 +84,7 @@ def remark_on_unread_directives(command: Sequence[str], script: str | None) -> N
     is_run_by_shell = bool(command) and os.path.basename(command[0]) in _SHELLS
     words = [word for word in command[1:] if word[:1] != "-"] if is_run_by_shell else command
     for path in filter(None, (*words[:1], script)):
-        if _HAS_DIRECTIVES.search(_script(path)):
+        if (text := _script(path)) and re.search(_HAS_DIRECTIVES, text):
             how = click.get_current_context().command_path
             say(
                 f"the #SBATCH lines of {quote(path)} are ignored, since it is run as a command; "
@@ -105,7 +106,7 @@ def _script(path: str) -> str:
     is_shells = text.startswith("#!") and any(
         os.path.basename(word) in _SHELLS for word in text[2:].partition("\n")[0].split()[:3]
     )
-    return text if is_shells or path.endswith(_SUFFIXES) or _HAS_DIRECTIVES.search(text) else ""
+    return text if is_shells or path.endswith(_SUFFIXES) or re.search(_HAS_DIRECTIVES, text) else ""
 
 
 def _may_be_script(path: str) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import click
 
 from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none, stacked
-from dibs.cli.jobs import sweep_ranges
 from dibs.cli.output import say
 from dibs.client.scripts import read_script
 from dibs.client.streams.standard_streams import with_terminal
@@ -29,8 +28,8 @@ _TYPES: dict[str, Any] = {
 }
 
 
-def _flag(option: Option) -> Callable[[F], F]:
-    """Returns the decorator that adds an option's flag, whose value is None unless it is given."""
+def _flag(option: Option) -> click.Option:
+    """Returns an option's flag, whose value is None unless it is given."""
     kind = option.kind
 
     def checked(_context: click.Context, _parameter: click.Parameter, given: Any) -> Any:
@@ -53,14 +52,19 @@ def _flag(option: Option) -> Callable[[F], F]:
     else:
         how = {"type": _TYPES[kind.word], "multiple": kind.repeats, "callback": checked}
     names = (*option.spellings, option.name)
-    return click.option(*names, metavar=option.metavar, help=option.help, **how)
+    return click.Option(names, metavar=option.metavar, help=option.help, **how)
 
 
 def flags_of(wanted: Callable[[Option], bool]) -> Callable[[F], F]:
     """Returns a decorator that gives a command the flags of the wanted options."""
-    return stacked(
-        *(_flag(option) for option in OPTIONS.values() if option.help and wanted(option))
-    )
+    # Commands share the flags, since making them for each would delay every submission.
+    flags = [_flag(option) for option in OPTIONS.values() if option.help and wanted(option)]
+
+    def decorate(command: F) -> F:
+        vars(command).setdefault("__click_params__", []).extend(reversed(flags))
+        return command
+
+    return decorate
 
 
 job_options = flags_of(lambda option: option.offered != "groups")
@@ -114,6 +118,10 @@ _TOKEN = rf"""{_QUOTED}|(?P<mark>[][(){{}},]|(?<!\w)['"])|."""
 def _axes(
     _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
 ) -> dict[str, list[str]] | None:
+    if not given:
+        return None
+    from dibs.cli.jobs import sweep_ranges  # late, so that a single job starts sooner
+
     axes: dict[str, list[str]] = {}
     for entry in given:
         name, _, listed = entry.partition("=")
@@ -131,7 +139,7 @@ def _axes(
             # Where all brackets pair up, their backslashes are the value's own, as in a regex.
             axes[name] = _split(name, listed, escapable=",()[]{}'\"")
         axes[name] = sweep_ranges.expand(name, axes[name])
-    return axes or None
+    return axes
 
 
 def _split(name: str, listed: str, escapable: str) -> list[str]:

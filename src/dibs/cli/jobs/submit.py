@@ -12,8 +12,6 @@ from dibs.cli import gpu_words
 from dibs.cli.common import JOB, TEXT, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs import batch_scripts
-from dibs.cli.jobs.files import remark_on_results
-from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
 from dibs.cli.jobs.options import (
     group_options,
     job_options,
@@ -22,8 +20,6 @@ from dibs.cli.jobs.options import (
     sweep_options,
     working_directory,
 )
-from dibs.cli.jobs.show import describe_forecast, print_wait
-from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, print_json, say
 from dibs.client import groups
 from dibs.client.connection import Connection
@@ -163,6 +159,11 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     With -i the job gets your terminal, Ctrl-C included, or what you pipe in. With -i and no
     command, it is your shell.
     """
+    # Imported late, since `dibs submit` needs none of these.
+    from dibs.cli.jobs.files import remark_on_results
+    from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
+    from dibs.cli.jobs.warnings import passing_on_warnings
+
     connection = connect()
     body = _submission(connection, words, shell, options)
     if "array" in body:
@@ -311,6 +312,8 @@ def _forwarding(
 def _remark_on_ignored_input() -> bool:
     """Remarks on piped input that the job does not get, and returns whether there is any."""
     if is_piped := standard_streams.has_piped_input():
+        from dibs.cli.jobs.logs_wait import remark
+
         remark("the job does not get what is piped in; `dibs run -i` passes that on")
     return is_piped
 
@@ -397,6 +400,8 @@ def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> Non
     if reply["status"] == "cancelled":
         raise Invalid(f"{reply['job_id']} was {reply['reason']}")
     if waiting := reply["waiting"]:
+        from dibs.cli.jobs.show import describe_forecast, print_wait
+
         subject = "It would wait" if reply["dry_run"] else f"{reply['job_id']} waits"
         forecast = None
         if not reply["dry_run"]:
