@@ -186,6 +186,17 @@ def test_only_a_job_that_may_use_a_launcher_gets_the_hook_and_its_own_still_runs
     eventually(lambda: not os.path.exists(hook))
 
 
+def test_jobs_that_follow_one_another_at_once_leave_no_folder_of_the_hook_behind(shared):
+    script = 'test -s "${PYTHONPATH%%:*}/sitecustomize.py" && echo "${PYTHONPATH%%:*}"'
+    plain, hooked = {"command": ["true"]}, {"command": ["sh", "-c", script], "gpus": 4}
+    jobs = [hooked, hooked, hooked | {"env": {"A": "1"}}, hooked, plain]
+    *ids, _ = shared.post("/api/v1/batches", {"jobs": jobs})["job_ids"]
+    folders = [shared.output(job_id).strip() for job_id in ids]
+    assert all("dibs-attempt-" in folder for folder in folders)
+    assert folders[1] != folders[2] != folders[3]
+    eventually(lambda: not any(map(os.path.exists, folders)))
+
+
 def test_a_client_of_another_release_is_told_to_restart_the_server(shared):
     newer = (
         "import dibs; dibs.__version__ = '9.0'; import dibs.client.surroundings as s; "

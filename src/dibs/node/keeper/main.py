@@ -10,7 +10,7 @@ import socket
 import time
 from contextlib import suppress
 
-from dibs.node.keeper import cgroup, processes
+from dibs.node.keeper import cgroup, launcher_hook, processes
 from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.orphan_cleanup import clean_up_orphans
 from dibs.node.keeper.process_setup import remove_private_folders
@@ -32,7 +32,7 @@ def run_keeper(
     processes.set_name(_NAME)
     processes.become_subreaper()
     spawner.setblocking(False)
-    signals = Signals()
+    signals, hook = Signals(), launcher_hook.HookFolder()
     own_cgroup = parent_cgroup and cgroup.join_new(parent_cgroup)
 
     def take_over(path: str) -> None:
@@ -52,19 +52,25 @@ def run_keeper(
             if abandoned:
                 status = clean_up_orphans(order, record.status(), signals)
             else:
-                status = Supervisor(record, order, signals, own_cgroup, spawner, tree).run()
-            _finish(record, order, status)
+                status = Supervisor(record, order, signals, own_cgroup, spawner, tree, hook).run()
+            _finish(record, order, status, hook.path)
 
     path = None
     try:
         while not signals.terminating:
-            if signals.sleep(math.inf, channel.fileno()).readable:
+            woken = signals.sleep(
+                launcher_hook.KEPT_SECONDS if hook.path else math.inf, channel.fileno()
+            )
+            if not (woken.readable or woken.signalled):
+                hook.remove()
+            if woken.readable:
                 if not (message := channel.recv(LONGEST_PATH)):
                     break
                 take_over(path := os.fsdecode(message))
                 if not signals.terminating:
                     channel.send(b"!")
     finally:
+        hook.remove()
         if path:
             _sync(path)
         if own_cgroup:
@@ -95,10 +101,10 @@ def replace_keeper(path: str) -> None:
             _sync(path)
 
 
-def _finish(record: Record, order: Order, status: RunStatus) -> None:
-    """Removes the attempt's temporary folders, and writes its result, however long that takes."""
+def _finish(record: Record, order: Order, status: RunStatus, kept: str | None = None) -> None:
+    """Removes the attempt's temporary folders but `kept`, and writes its result, however slowly."""
     collect_result(record, order, status)
-    remove_private_folders(status.get("private_folders", []))
+    remove_private_folders([each for each in status.get("private_folders", []) if each != kept])
     status.setdefault("ended_at", time.time())
     while True:
         try:

@@ -1,24 +1,16 @@
-"""Sets up a job's resource limits, niceness, temporary folders and `sitecustomize.py` hook."""
+"""Sets up a job's resource limits, niceness, temporary folders and script."""
 
 import fcntl
-import json
 import os
-import re
 import resource
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from dibs.node.keeper.record import PRIVATE_PREFIX, HookOrders
-from dibs.node.keeper.sitecustomize import THREADS_MARK
+from dibs.node.keeper.record import PRIVATE_PREFIX
 
 # These variables often name a folder that is removed when its login session ends.
 _TEMPORARY = ("TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR")
-_LAUNCHER = re.compile(r"accelerate[-\s.]+(commands\.)?launch|simpletuner\s+train")
-
-# Read now, since a keeper must go on working while the installation is upgraded.
-with open(os.path.join(os.path.dirname(__file__), "sitecustomize.py")) as _file:
-    _HOOK = _file.read()
 
 
 def limit_setter(rlimits: dict[str, int], nice: int) -> Callable[[], None] | None:
@@ -84,22 +76,3 @@ def write_script(path: str, text: str) -> None:
 def remove_private_folders(folders: list[str]) -> None:
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def needs_hook(command: list[str], orders: HookOrders, env: dict[str, str]) -> bool:
-    """Whether a job may run a launcher, as any with GPUs or several CPUs may in its scripts."""
-    return bool(
-        env.get("CUDA_VISIBLE_DEVICES")
-        or orders["gang"]
-        or env.get(THREADS_MARK, "1") != "1"
-        or "DIBS_SNAPSHOT_DIR" in env
-        or _LAUNCHER.search(" ".join(command))
-    )
-
-
-def install_hook(folder: str, orders: HookOrders, env: dict[str, str]) -> None:
-    """Copies `sitecustomize.py` into the folder, and puts that on the job's PYTHONPATH."""
-    for name, text in (("sitecustomize.py", _HOOK), ("orders.json", json.dumps(orders))):
-        with open(os.path.join(folder, name), "x") as file:
-            file.write(text)
-    env["PYTHONPATH"] = ":".join(filter(None, [folder, env.get("PYTHONPATH")]))

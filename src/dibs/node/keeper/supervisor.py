@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, closing, nullcontext, suppress
 
-from dibs.node.keeper import gpu_locks, process_setup, processes
+from dibs.node.keeper import gpu_locks, launcher_hook, process_setup, processes
 from dibs.node.keeper.access.side_command import JobSetting
 from dibs.node.keeper.access.ways_in import WaysIn
 from dibs.node.keeper.command import CannotStart, JobAccount, spawn
@@ -47,9 +47,10 @@ class Supervisor:
         cgroup: str | None,
         spawner: socket.socket,
         tree: ProcessTree,
+        hook: launcher_hook.HookFolder,
     ) -> None:
         self._record, self._signals, self._spawner = record, signals, spawner
-        self._order, self._tree = order, tree
+        self._order, self._tree, self._hook = order, tree, hook
         self._status: RunStatus = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["options"]["grace"])
         self._memory = MemoryGuard(record, self._status, order.get("memory"), tree)
@@ -250,12 +251,17 @@ class Supervisor:
         env = (account.plain_env if account else {}) | order["env"]
         # An earlier try may have made some folders.
         process_setup.remove_private_folders(self._status.pop("private_folders", []))
+        if self._hook.path:  # it goes with this attempt, unless the keeper keeps it again
+            self._status["private_folders"] = [self._hook.path]
         with account.assumed() if account else nullcontext():
             process_setup.ensure_temporary_folders(env, order["cwd"], self._private_folder)
             path = self._results.path_for(order["handle"], self._private_folder)
             env[RESULT_VARIABLE] = self._status["result_path"] = path
-            if "hook" in order and process_setup.needs_hook(order["command"], order["hook"], env):
-                process_setup.install_hook(self._private_folder(), order["hook"], env)
+            if "hook" in order and launcher_hook.needs_hook(order["command"], order["hook"], env):
+                folder = self._hook.provide(order["hook"], self._private_folder)
+                env["PYTHONPATH"] = ":".join(filter(None, [folder, env.get("PYTHONPATH")]))
+            else:
+                self._hook.path = None
             if runner := order.get("runner"):
                 env[runner["folder_variable"]] = self._private_folder()
         if script := order.get("script"):
