@@ -18,6 +18,7 @@ class Changes(Struct):
     # By group, the name that its deleted jobs now have; None if it differs from job to job.
     renamed_groups: dict[str, str | None] = {}
     events: list[tuple[int, Event]] = []
+    late_events: list[tuple[str, Event]] = []  # by the id of an ended job, which may be deleted
     payloads: dict[str, bytes] = {}
     # What the jobs that share an `awaits_list` now await, by their group and its name.
     awaits_lists: dict[tuple[str, str], tuple[Dependency, ...]] = {}

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import structs
 from sqlalchemy import Column, Executable, Table, bindparam, delete, exists, insert, select, update
 
+from dibs.model.job import Event
 from dibs.model.states import Status
 from dibs.model.transaction import Changes
 from dibs.store import rows
@@ -43,6 +44,12 @@ _INSERT_PAYLOAD = insert(payloads).from_select(
 )
 _DELETE_UNUSED_PAYLOAD = delete(payloads).where(
     payloads.c.digest == _DIGEST, ~exists().where(jobs.c.payload_digest == _DIGEST)
+)
+_INSERT_LATE_EVENT = insert(events).from_select(
+    ["job_number", *Event.__struct_fields__],
+    select(
+        jobs.c.number, *(bindparam(f, type_=events.c[f].type) for f in Event.__struct_fields__)
+    ).where(jobs.c.id == bindparam("job_id", type_=jobs.c.id.type)),
 )
 _GROUP = bindparam("group", type_=jobs.c.group_id.type)
 _RENAME_TOMBSTONES = update(tombstones).where(tombstones.c.group_id == _GROUP)
@@ -125,6 +132,8 @@ def _write_jobs(writer: _Writer, changes: Changes) -> None:
         writer.delete_unused_payloads(old for old, _ in erased.values())
     writer.insert(attempts, [rows.attempt_row(j, a) for j in (*new, *changed) for a in j.attempts])
     writer.insert(events, [structs.asdict(e) | {"job_number": n} for n, e in changes.events])
+    if late := changes.late_events:
+        writer.each(_INSERT_LATE_EVENT, [structs.asdict(e) | {"job_id": i} for i, e in late])
     if changes.approvals:
         writer.delete(approvals.c.id, changes.approvals)
         writer.insert(approvals, [rows.approval_row(a) for a in changes.approvals.values()])

@@ -32,13 +32,17 @@ def order_check(state: State, job: JobRecord) -> None:
 
 def note(state: State, report: TreeChecked) -> None:
     """Records the result of a check as an event of its job."""
-    if report.changed is None or (job := state.find(report.job_id)) is None:
+    if report.changed is None:
         return
+    kind, cause = _UNCHANGED, "no file changed before it started"
     if report.changed:
         files = f"{plural(len(report.changed), 'file')} changed"
-        state.record(job, _CHANGED, SYSTEM, f"{files} before it started: {listing(report.changed)}")
-    else:
-        state.record(job, _UNCHANGED, SYSTEM, "no file changed before it started")
+        kind, cause = _CHANGED, f"{files} before it started: {listing(report.changed)}"
+    if job := state.jobs.get(report.job_id):
+        state.record(job, kind, SYSTEM, cause)
+    else:  # loading an ended job would cost more than its whole hand-over did
+        event = Event(state.clock.wall(), kind, SYSTEM, cause)
+        state.changes.late_events.append((report.job_id, event))
 
 
 def tree_changed(job: JobRecord, events: Sequence[Event]) -> bool | None:

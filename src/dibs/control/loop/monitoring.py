@@ -66,6 +66,9 @@ def log_committed(changes: Changes) -> None:
         fields |= {"job_id": job.id, "user": job.user, "queue": job.spec.queue}
         fields |= _of_its_attempt(job, event.kind)
         log.info("job %s: %s", job.id, event.kind, extra={"fields": fields})
+    for job_id, event in changes.late_events:
+        fields = {"event": event.kind, "actor": event.actor, "job_id": job_id}
+        log.info("job %s: %s", job_id, event.kind, extra={"fields": fields})
     for entry in changes.audit:
         fields = {"event": entry.action, "actor": entry.actor, "target": entry.target}
         log.info("%s: %s", entry.action, entry.target, extra={"fields": fields})
