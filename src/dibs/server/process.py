@@ -1,12 +1,15 @@
-"""What a server or a worker does to its own process as it starts."""
+"""What a server or a worker does to its own process as it starts, and when it is idle."""
 
 import asyncio
+import ctypes
 import os
 import resource
 import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+
+_IDLE_SECONDS = 10
 
 
 def raise_file_limit() -> None:
@@ -20,6 +23,20 @@ def on_stop_signal(stop: Callable[[], object]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # whatever started it may have blocked some
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
+
+
+async def return_memory_when_idle(version: Callable[[], int]) -> None:
+    """Gives freed memory back to the system, each time that `version` has come to rest.
+
+    glibc would otherwise keep whatever the largest request took. Other C libraries need no telling.
+    """
+    trim, trimmed_at = getattr(ctypes.CDLL(None), "malloc_trim", None), None
+    while trim:
+        before = version()
+        await asyncio.sleep(_IDLE_SECONDS)
+        if before == version() != trimmed_at:
+            trimmed_at = before
+            await asyncio.to_thread(trim, 0)
 
 
 def tell_systemd_ready() -> None:

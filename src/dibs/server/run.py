@@ -47,7 +47,12 @@ from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.logs import start_logging
 from dibs.server.options import ServerOptions, load_options
-from dibs.server.process import on_stop_signal, raise_file_limit, tell_systemd_ready
+from dibs.server.process import (
+    on_stop_signal,
+    raise_file_limit,
+    return_memory_when_idle,
+    tell_systemd_ready,
+)
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.server.standby import NOTICE, Restart, stand_by
 from dibs.server.storage.db_copy import refuse_if_moved
@@ -259,7 +264,9 @@ async def _serve(
     tidying = asyncio.create_task(upkeep(loop))
     keeping_trees = asyncio.create_task(service.snapshots.keep())
     expiring_logs = asyncio.create_task(service.log_retention.keep())
+    trimming = asyncio.create_task(return_memory_when_idle(lambda: loop.version))
     await server.serve(listeners)
+    trimming.cancel()
     expiring_logs.cancel()
     tidying.cancel()
     keeping_trees.cancel()

@@ -108,6 +108,8 @@ def run(detach: bool, **flags: Any) -> None:
         notice = shed_starter()  # before the fork, which cuts it off from its ancestors
     if detach and os.fork():
         os._exit(0)
+    # Litestar would load these wherever they are installed, for many MiB, and dibs uses neither.
+    sys.modules.update(dict[str, Any](attrs=None, attr=None, pydantic=None))
     gc.disable()  # what is imported stays, so the collector need never look through it
     from dibs.server.logs import logging_a_fatal_error
     from dibs.server.run import run as run_server

@@ -1,6 +1,5 @@
 """Reads a list of people from CSV, as a spreadsheet saves it. It knows nothing of the server."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -166,6 +165,8 @@ def _check_other_columns(header: _Header, source: str) -> list[str]:
             raise Invalid(f"{where} gives the {_FIELD_OF[name]}, as another does; remove one")
         if name in ("budget", "quota", "hours"):
             raise Invalid(f"{where} has no unit; call it gpu_hours or usd")
+        import difflib  # late, to save the server's memory
+
         if close := difflib.get_close_matches(name[:64], missing, n=1, cutoff=0.75):
             raise Invalid(
                 f"{where} is not known; call it {_FIELD_OF[close[0]]} if that is meant, and "

@@ -13,7 +13,6 @@ from dibs.model.resources import AMD
 from dibs.model.text import printable, quote
 from dibs.model.units import format_size
 from dibs.node.gpus.amd import AmdGpus
-from dibs.node.gpus.nvidia import NvidiaGpus
 from dibs.node.gpus.owners import owner_of
 from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.gpus.source import GpuProcess, GpuSource, Sample
@@ -171,7 +170,12 @@ def _number_of(device: Device) -> str:
 
 
 def sources_for(simulated: str | None, machine: str = "") -> list[GpuSource]:
-    return [SimulatedGpus(simulated, machine)] if simulated else [NvidiaGpus(), AmdGpus()]
+    if simulated:
+        return [SimulatedGpus(simulated, machine)]
+    # Imported late, since NVML's bindings take 2 MiB.
+    from dibs.node.gpus.nvidia import NvidiaGpus
+
+    return [NvidiaGpus(), AmdGpus()]
 
 
 def find_occupant(sample: Sample, memory: int | None, ignored: Collection[str]) -> Occupant | None:
