@@ -23,10 +23,11 @@ QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": su
 
 
 def install() -> None:
-    if not all(map(shutil.which, ("tsp", "slurmctld", "slurmd", "sbatch", "munged", "ip"))):
+    needed = ("tsp", "slurmctld", "slurmd", "sbatch", "munged", "tmux", "ip")
+    if not all(map(shutil.which, needed)):
         sys.exit(
             "first, on a machine whose policy-rc.d keeps services from starting: apt-get install "
-            "--no-install-recommends task-spooler slurmctld slurmd slurm-client munge iproute2"
+            "--no-install-recommends task-spooler slurmctld slurmd slurm-client munge tmux iproute2"
         )
     if not (TOOLS / "pueue").exists():
         if not shutil.which("micromamba"):
@@ -35,23 +36,31 @@ def install() -> None:
             )
         conda = ["micromamba", "create", "-yq", "--override-channels", "-c", "conda-forge"]
         subprocess.run([*conda, "-p", TOOLS / "pueue", "pueue=4.0.3"], check=True)
-    if not (TOOLS / "hyperqueue").exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", TOOLS / "hyperqueue"]
-        subprocess.run([*pip, "hyperqueue==0.27.0"], check=True)
+    for name, package in (("hyperqueue", "hyperqueue==0.27.0"), ("gflow", "runqd==0.4.18")):
+        if not (TOOLS / name).exists():
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", TOOLS / name]
+            subprocess.run([*pip, package], check=True)
 
 
 class Contender:
     """Its fastest way in is its command line, unless it overrides `submit_all`."""
 
     name = ""
-    # Each has a method in place of one or both of these.
+    # Each has a method in place of one or both of the first two.
     submit_by_cli: Callable[..., None] | None = None
     submit_by_api: Callable[..., None] | None = None
+    run_all: Callable[[Command, int], None] | None = None  # submits so many, and awaits their ends
+    run_in_turn: Callable[[Command, int], None] | None = None  # for one that has no slots to hold
     slowness = 1  # a slow one gets this many times fewer jobs
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.folder, self.stack, self.env = folder, stack, dict(os.environ)
         self.start()
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether it is so far behind that one round and a few samples tell."""
+        return self.slowness > 10
 
     def start(self) -> None:
         pass
@@ -107,6 +116,10 @@ class Dibs(Contender):
         self.server.connection.call("POST", "/api/v1/jobs", array | {"inherited_env": self.env})
         self.submit_by_api(then)
 
+    def run_all(self, command: Command, count: int) -> None:
+        options = ("--parsable", "--gpus=0", f"--array=1-{count}")
+        self.run(DIBS, "wait", self.run(DIBS, "submit", *options, "--", *command).decode().strip())
+
 
 class SbatchContender(Contender):
     def submit_by_cli(self, command: Command, *options: str) -> None:
@@ -136,6 +149,9 @@ class Xargs(Contender):
     def submit_all(self, command: Command, count: int, then: Command) -> None:
         self.feed([*[command] * count, then], slots=2)
 
+    def run_in_turn(self, command: Command, count: int) -> None:
+        self.feed([command] * count, slots=1)
+
     def feed(self, commands: list[Command], slots: int) -> None:
         program = commands[0][0]
         same = [shlex.join(command[1:]) or "-" for command in commands if command[0] == program]
@@ -157,16 +173,23 @@ class TaskSpooler(Contender):
         subprocess.run(["tsp", "-n", *command], env=self.env, check=True, **QUIET)
 
     def submit_all(self, command: Command, count: int, then: Command) -> None:
+        self._submit_many(command, count)
+        self.submit_by_cli(then)
+
+    def run_all(self, command: Command, count: int) -> None:
+        self._submit_many(command, count)
+        self.run("tsp", "-w")
+
+    def _submit_many(self, command: Command, count: int) -> None:
         loop = f"for i in $(seq {count}); do tsp -n {shlex.join(command)}; done"
         subprocess.run(["sh", "-c", loop], env=self.env, check=True, **QUIET)
-        self.submit_by_cli(then)
 
     def tidy(self) -> None:
         self.run("tsp", "-C")
 
 
 class Pueue(Contender):
-    name, slowness = "pueue", 20
+    name, slowness = "pueue", 40
 
     def start(self) -> None:
         places = {"pueue_directory": "", "runtime_directory": "", "unix_socket_path": "/s"}
@@ -182,6 +205,38 @@ class Pueue(Contender):
 
     def tidy(self) -> None:
         self.run("pueue", "clean")
+
+
+class Gflow(Contender):
+    """It counts only GPUs, so each array states how many of its jobs may run at once."""
+
+    name, slowness = "gflow", 200
+
+    def start(self) -> None:
+        # These would lead it to the caller's own tmux, systemd and files.
+        outer = ("TMUX", "XDG_", "DBUS_", "GFLOW_")
+        self.env = {name: text for name, text in self.env.items() if not name.startswith(outer)}
+        self.env |= dict.fromkeys(("HOME", "TMUX_TMPDIR", "XDG_RUNTIME_DIR"), str(self.folder))
+        self.env["PATH"] = f"{TOOLS}/gflow/bin:{self.env['PATH']}"
+        for name in (".profile", ".bashrc"):  # each job has a login shell, which must find gflow
+            (self.folder / name).write_text(f"export PATH={shlex.quote(self.env['PATH'])}\n")
+        self.run("gflowd", "start")
+        self.stack.callback(subprocess.run, ["tmux", "kill-server"], env=self.env, **QUIET)
+        self.stack.callback(self.run, "gflowd", "stop")
+        self.await_success("gqueue")
+
+    def submit_by_cli(self, command: Command, *options: str) -> None:
+        self.run("gbatch", "--auto-close", *options, *command)
+
+    def run_all(self, command: Command, count: int, slots: int = 2) -> None:
+        self.submit_by_cli(command, f"--array=1-{count}", f"--max-concurrent={slots}")
+        deadline = time.monotonic() + 300
+        while b"gjob-" in self.run("gqueue", "--states=Queued,Running"):  # its jobs' names
+            assert time.monotonic() < deadline, "the jobs did not end"
+            time.sleep(0.1)
+
+    def run_in_turn(self, command: Command, count: int) -> None:
+        self.run_all(command, count, slots=1)
 
 
 class HyperQueue(Contender):

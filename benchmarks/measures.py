@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import uvloop
-from contenders import Command, Contender, Dibs, Xargs
+from contenders import Command, Contender, Dibs
 
 from dibs.client.connection import new_idempotency_key
 
@@ -50,8 +50,8 @@ def hold_both_slots(contender: Contender) -> list[Callable[[], object]]:
 def gap(contender: Contender) -> float:
     """In ms. The jobs are queued first, and then take turns in one slot."""
     stamps, count = Stamps(contender), max(10, GAPS // contender.slowness)
-    if isinstance(contender, Xargs):
-        contender.feed([stamps.command] * (count + 1), slots=1)
+    if contender.run_in_turn:
+        contender.run_in_turn(stamps.command, count + 1)
     else:
         free_one, free_other = hold_both_slots(contender)
         contender.submit_all(stamps.command, count, stamps.command)
@@ -63,8 +63,14 @@ def gap(contender: Contender) -> float:
 
 
 def rate(contender: Contender) -> float:
-    """Jobs a second, from before the first submission until one more job runs after them."""
+    """Jobs a second, from before the first submission until a wait for them all returns.
+
+    Without such a wait, it is until one more job runs after them.
+    """
     stamps, count, began = Stamps(contender), JOBS // contender.slowness, time.time()
+    if contender.run_all:
+        contender.run_all(["true"], count)
+        return count / (time.time() - began)
     contender.submit_all(["true"], count, stamps.command)
     return count / (stamps.wait(1)[0] - began)
 
@@ -80,8 +86,9 @@ def start_by_cli(contender: Contender) -> float | None:
 def _start(contender: Contender, submit: Callable[[Command], None]) -> float:
     """In ms, on an idle queue."""
     waits = []
-    for _ in range(SUBMISSIONS):
-        time.sleep(random.uniform(0.05, 0.35))  # at no fixed phase of anyone's tick
+    count, longest_pause = (SUBMISSIONS // 2, 0.35) if contender.is_slow else (SUBMISSIONS, 0.1)
+    for _ in range(count):
+        time.sleep(random.uniform(0.05, longest_pause))  # at no fixed phase of anyone's tick
         stamps, began = Stamps(contender), time.time()
         submit(stamps.command)
         waits.append(stamps.wait(1)[0] - began)

@@ -1,4 +1,4 @@
-"""dibs beside task-spooler, pueue, HyperQueue and Slurm, interleaved. As root:
+"""dibs beside task-spooler, gflow, pueue, HyperQueue and Slurm, interleaved. As root:
 
 .venv/bin/python benchmarks/peers.py [--rounds N] [NAME...]
 """
@@ -23,6 +23,7 @@ ALL = {
     "xargs": contenders.Xargs,
     "tsp": contenders.TaskSpooler,
     "hq": contenders.HyperQueue,
+    "gflow": contenders.Gflow,
     "pueue": contenders.Pueue,
     "slurm": contenders.Slurm,
     "crowded": CrowdedDibs,
@@ -37,10 +38,11 @@ MEASURES = {
 # The measure, whose figure is divided by whose, and the bound on that.
 TARGETS = [
     ("gap, ms", "dibs", "hq", 1),
-    ("gap, ms", "dibs", "tsp", 1.5),
+    ("gap, ms", "dibs", "tsp", 1.25),
     ("jobs/s", "dibs", "hq", 1.25),
-    ("jobs/s", "dibs", "tsp", 0.75),
+    ("jobs/s", "dibs", "tsp", 1),
     ("API to start, ms", "dibs", "hq", 1.5),
+    ("CLI to start, ms", "dibs", "gflow", 0.6),
     ("CLI to start, ms", "dibs", "pueue", 0.6),
     ("CLI to start, ms", "dibs", "slurm", 0.6),
     ("CLI to start, ms", "sbatch", "slurm", 0.2),
@@ -61,6 +63,8 @@ def compare(names: list[str], rounds: int) -> int:
             print(f"round {nth + 1} of {rounds}", file=sys.stderr)
             for title, measure in MEASURES.items():
                 for name, contender in running.items():
+                    if nth and contender.is_slow:
+                        continue
                     if (figure := measure(contender)) is not None:
                         samples[title, name].append(figure)
                     contender.tidy()
@@ -104,7 +108,7 @@ if __name__ == "__main__":
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if _ISOLATED not in os.environ:
-        # HyperQueue and Slurm listen on ports, so everything gets a network of its own.
+        # gflow, HyperQueue and Slurm listen on ports, so everything gets a network of its own.
         contenders.install()
         # Slurm's name lookups fail where the only address is 127.0.0.1.
         script = 'ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$@"'
