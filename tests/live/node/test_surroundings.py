@@ -188,6 +188,7 @@ def test_only_a_job_that_may_use_a_launcher_gets_the_hook_and_its_own_still_runs
 
 def test_jobs_that_follow_one_another_at_once_leave_no_folder_of_the_hook_behind(shared):
     script = 'test -s "${PYTHONPATH%%:*}/sitecustomize.py" && echo "${PYTHONPATH%%:*}"'
+    script = f'! flock -n "${{PYTHONPATH%%:*}}" true && {script}'  # locked against cleaners
     plain, hooked = {"command": ["true"]}, {"command": ["sh", "-c", script], "gpus": 4}
     jobs = [hooked, hooked, hooked | {"env": {"A": "1"}}, hooked, plain]
     *ids, _ = shared.post("/api/v1/batches", {"jobs": jobs})["job_ids"]

@@ -259,6 +259,7 @@ class Supervisor:
             env[RESULT_VARIABLE] = self._status["result_path"] = path
             if "hook" in order and launcher_hook.needs_hook(order["command"], order["hook"], env):
                 folder = self._hook.provide(order["hook"], self._private_folder)
+                process_setup.keep_from_cleaners(folder, self._folder_locks)  # it may be reused
                 env["PYTHONPATH"] = ":".join(filter(None, [folder, env.get("PYTHONPATH")]))
             else:
                 self._hook.path = None
