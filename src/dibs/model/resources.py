@@ -93,7 +93,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     @property
     def is_plain(self) -> bool:
         """Whether it asks for neither GPUs nor CPUs, so that only a count holds such jobs back."""
-        return not self.gpus and all(name != CPU for name, _ in self.resources)
+        return not self.gpus and CPU not in dict(self.resources)
 
     @property
     def memory(self) -> int | None:

@@ -131,6 +131,7 @@ class Decision:
         elif placement:
             self._plan.start(job, placement)
             self._charge_owner(job, placement)
+            self._prefilter.note_start(job, placement)
             # Now that its queue borrows, a job that found no victim may find one.
             found_none = self._evicting_failed or self._prefilter.lacked_borrowers
             self._needs_another_round |= borrows and found_none

@@ -13,7 +13,7 @@ from dibs.model.resources import Request
 from dibs.scheduler import fitting
 from dibs.scheduler.eviction.candidates import names_model
 from dibs.scheduler.fitting import nothing_reserved
-from dibs.scheduler.messages import SchedJob
+from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.machine import Machine
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.reservations import Reservation
@@ -91,6 +91,15 @@ class Prefilter:
         """Drops the cached answers for a job that passed `might_fit` but did not fit."""
         self._openings.pop((job.request, job.replicas), None)
         self._lacks_more.pop(job.request, None)
+
+    def note_start(self, job: SchedJob, placement: Placement) -> None:
+        """Drops the cached answers for a job that asks for nothing, if it has filled its machine.
+
+        That spares the next of its kind two searches in vain, in each hand-over.
+        """
+        request, machines = job.request, self._allocations.cluster.machines
+        if not (request.gpus or request.resources) and machines[placement[0].node].cap_on(request):
+            self.note_miss(job)
 
     def might_evict(self, job: SchedJob, borrows: bool) -> bool:
         usage, request = self._allocations.usage_of(job), job.request

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from msgspec import DecodeError, json, structs
@@ -27,6 +28,7 @@ _STATE_FIELDS = (
     *("status", "priority_override", "held", "waited", "waiting_since", "started_at"),
     *("completed_at", "error", "moved_to"),
 )
+_state_of = attrgetter(*_STATE_FIELDS)
 JOB_COLUMNS = [
     jobs.c["user_name" if field == "user" else field]
     for field in ("after_list", *_DECODED_FIELDS, *_PLAIN_FIELDS)
@@ -61,7 +63,7 @@ def _spec_columns(spec: JobSpec, after_list: str | None) -> dict[str, Any]:
 
 def job_state_row(job: JobRecord) -> dict[str, Any]:
     """Returns the columns that change after submission."""
-    row = {field: getattr(job, field) for field in _STATE_FIELDS}
+    row = dict(zip(_STATE_FIELDS, _state_of(job), strict=True))
     return row | {"job_number": job.number, "awaits": _awaits(job)}
 
 

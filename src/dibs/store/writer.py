@@ -77,7 +77,8 @@ class _Writer:
             self._connection.execute(statement, values)
 
     def insert(self, table: Table, values: list[dict[str, Any]]) -> None:
-        self.each(_INSERT[table], values)
+        if values:
+            self._connection.execute(_INSERT[table], values)
 
     def delete(self, key: Column[Any], values: Iterable[object]) -> None:
         self.each(_deleting_by(key), [{"old": value} for value in values])

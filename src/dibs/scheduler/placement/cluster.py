@@ -219,12 +219,15 @@ class Cluster:
             if machine := among.get(entries[nth][-1]):
                 yield machine
 
-    def best_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
-        """Yields the machines that may have room for a replica, in the order of choice.
+    def best_first(self, request: Request, among: dict[str, Machine]) -> Iterable[Machine]:
+        """Gives the machines that may have room for a replica, in the order of choice.
 
         That is the fullest first or, once jobs share cards, the one that it spoils least. Those
         that would give it poorly linked cards come later, and those with a suspect card last.
         """
+        return among.values() if len(among) == 1 else self._ranked(request, among)
+
+    def _ranked(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         order = self._least_loss_first if self.packing.mix else self.tightest_first
         poorly_linked, suspect = [], []
         for machine in order(request, among):
