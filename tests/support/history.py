@@ -84,7 +84,7 @@ def _add(changes, dice, number, person, started, ended, node, gpus):
     )
     job = changes.new_jobs[number] = JobRecord(
         number=number,
-        id=f"{number * 0x9E3779B1 % 2**32:08x}",
+        id=f"{number * 0x9E3779B1 % 2**31:08x}",  # with a digit first, unlike the server's own
         user_id=user_id,
         user=user,
         team=queue,

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 5.0
 _ANYTHING = "*"
-_BETWEEN_CHANGES_SECONDS = 0.03
+_BETWEEN_CHANGES_SECONDS, _LONGEST_PAUSE_SECONDS = 0.03, 0.2
 # While changes follow each other without a pause, watchers are told only this often.
 _LONGEST_RUSH_SECONDS = 2.0
 
@@ -123,10 +123,12 @@ class ControlLoop:
                     await asyncio.wait_for(changed.wait(), heartbeat)
 
     async def _await_pause(self) -> None:
-        give_up = self._loop.time() + _LONGEST_RUSH_SECONDS
-        while self._loop.time() < give_up:
+        """Waits until changes pause: the more of them there have been, the longer for."""
+        give_up, first = self._loop.time() + _LONGEST_RUSH_SECONDS, self.version
+        while (left := give_up - self._loop.time()) > 0:
             version = self.version
-            await asyncio.sleep(_BETWEEN_CHANGES_SECONDS)
+            pause = min(_BETWEEN_CHANGES_SECONDS * (1 + version - first), _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(min(pause, left))
             if self.version == version:
                 return
 

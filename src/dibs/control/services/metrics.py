@@ -1,5 +1,6 @@
 """The figures that monitoring reads. None is about one job or one person."""
 
+import math
 from collections import Counter
 from copy import deepcopy
 
@@ -51,16 +52,12 @@ def _queues(state: StateView) -> dict[str, QueueMetrics]:
         name: QueueMetrics(state.queues[name].parent, report_of(numbers), Counter())
         for name, numbers in state.scheduler.queue_numbers().items()
     }
-    now, longest = state.now(), dict.fromkeys(found, 0.0)
-    for job in state.jobs.values():
-        if job.waiting_since is not None:
-            waited = job.waited + now - job.waiting_since
-            longest[job.spec.queue] = max(longest[job.spec.queue], waited)
-    own = Counter((job.spec.queue, job.status) for job in state.jobs.values())
-    for (name, status), count in own.items():
-        for metrics in (found[queue.name] for queue in lineage(state.queues, name)):
-            metrics.jobs[status] += count
-            metrics.longest_wait = max(metrics.longest_wait, longest[name])
+    for kind, jobs in state.census.kinds.items():
+        waiting = (job for job in jobs.values() if job.waiting_since is not None)
+        lead = max((job.waited - (job.waiting_since or 0.0) for job in waiting), default=-math.inf)
+        for metrics in (found[queue.name] for queue in lineage(state.queues, kind.queue)):
+            metrics.jobs[kind.status] += len(jobs)
+            metrics.longest_wait = max(metrics.longest_wait, state.now() + lead)
     return found
 
 
