@@ -1,13 +1,14 @@
 """A scheduler's state as a scenario, for a bug report."""
 
 from collections import Counter
+from functools import cache, partial
 from itertools import combinations
 from typing import Any
 
 from dibs.manifests.spec import write_spec
 from dibs.model.gpu_models import model_of
 from dibs.model.node import Device, Node
-from dibs.model.resources import NVIDIA, Target, gpu_resource
+from dibs.model.resources import NVIDIA, Request, Target, gpu_resource
 from dibs.model.units import UNIT, format_quantity
 from dibs.scheduler import messages
 from dibs.scheduler.messages import Change, Placement, SchedJob
@@ -50,8 +51,10 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
     for change in history:
         if isinstance(change, messages.SetBlackouts):
             scenario["windows"] = write_windows(change, nodes, index_of)
+    gpus_of = cache(partial(_gpus_of, nodes=nodes))
+    has_local_node = any(node.local for node in nodes.values())
     for job, placement in sorted(jobs, key=lambda pair: pair[0].order):
-        written = _write_job(job, placement, nodes)
+        written = _write_job(job, placement, gpus_of(job.request, placement), has_local_node)
         if job.gpus and placement and all(u in index_of for s in placement for u in s.gpus):
             written["running_gpus"] = [[index_of[uuid] for uuid in s.gpus] for s in placement]
         if "windows" in scenario and not placement:  # only a window makes these matter
@@ -73,27 +76,35 @@ def _resource_of(device: Device) -> str:
     return gpu_resource(device.vendor, model_of(device.name) or "gpu")
 
 
-def _write_job(job: SchedJob, placement: Placement, nodes: dict[str, Node]) -> dict[str, Any]:
+def _gpus_of(request: Request, placement: Placement, nodes: dict[str, Node]) -> dict[str, object]:
+    """Returns the GPUs that a job holds or asks for, as a scenario's resources."""
+    if not request.gpus:
+        return {}
+    held = {uuid for slot in placement for uuid in slot.gpus}
+    looked_at = [nodes[s.node] for s in placement if s.node in nodes] if held else nodes.values()
+    devices = [device for node in looked_at for device in node.devices]
+    could_be = [d for d in devices if (d.uuid in held if held else d.suits(request))]
+    names = {_resource_of(device) for device in could_be}
+    specific = len(names) == 1 and (held or len(could_be) < len(devices))
+    vendor = could_be[0].vendor if could_be else NVIDIA
+    # A scenario's cards have no size, so an amount of memory becomes a fraction.
+    each = min((request.amount_of(d.memory) for d in could_be), default=request.amount_of(None))
+    amount = format_quantity(each) if each < UNIT else request.gpus
+    return {names.pop() if specific else gpu_resource(vendor): amount}
+
+
+def _write_job(
+    job: SchedJob, placement: Placement, gpus: dict[str, object], has_local_node: bool
+) -> dict[str, Any]:
     request = job.request
     resources: dict[str, object] = {name: format_quantity(a) for name, a in request.resources}
-    if request.gpus:
-        devices = [device for node in nodes.values() for device in node.devices]
-        held = {uuid for slot in placement for uuid in slot.gpus}
-        could_be = [d for d in devices if (d.uuid in held if held else d.suits(request))]
-        names = {_resource_of(device) for device in could_be}
-        specific = len(names) == 1 and (held or len(could_be) < len(devices))
-        vendor = could_be[0].vendor if could_be else NVIDIA
-        # A scenario's cards have no size, so an amount of memory becomes a fraction.
-        each = min((request.amount_of(d.memory) for d in could_be), default=request.amount_of(None))
-        amount = format_quantity(each) if each < UNIT else request.gpus
-        resources[names.pop() if specific else gpu_resource(vendor)] = amount
     return {
         "id": job.id,
         "queue": job.queue,
         "priority": job.priority,
         "replicas": job.replicas,
-        "resources": resources,
+        "resources": resources | gpus,
         "preemptible": job.preemptible,
-        "node_labels": {} if any(node.local for node in nodes.values()) else dict(request.labels),
+        "node_labels": {} if has_local_node else dict(request.labels),
         **({"running_on": [slot.node for slot in placement]} if placement else {}),
     }

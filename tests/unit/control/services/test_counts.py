@@ -11,6 +11,7 @@ from dibs.model.errors import DibsError
 from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter
 from dibs.model.submission import Edit, JobOptions
+from dibs.sim.dump import write_scenario
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.services import Served, counting_calls
 
@@ -154,3 +155,11 @@ def test_watchers_hear_once_of_a_rush_of_changes(rig, monkeypatch):
         assert not served.loop.state.jobs
 
     asyncio.run(run())
+
+
+def test_a_scenario_matches_the_cards_once_for_all_of_a_sweeps_jobs(rig):
+    sweep(rig, 50)
+    with counting_calls() as calls:
+        scenario = write_scenario(rig.state.scheduler.history())
+    assert [job["resources"] for job in scenario["jobs"][2:]] == [{"nvidia.com/gpu": 1}] * 48
+    assert calls["suits"] == 2
