@@ -28,9 +28,9 @@ ROUNDS = 3  # of which the cheapest counts, for what changes nothing
 TRIALS = "dry run|drain|resume|plan"  # these decide on a copy of the scheduler
 # What must go through all of something, though its answer is short: a pattern for each dimension.
 GOES_THROUGH = {
-    "jobs": r"usage|timeline|digest|\bq=|cleanup|purge|plan|unreported|page /(queues)?$|start$",
+    "jobs": r"usage|timeline|digest|\bq=|dry run|plan|unreported|page /(queues)?$|start$",
     "sweep": r"GROUP|\{group\}/(hold|release|priority|retry)|(PATCH|DELETE).*\{group\}|array|"
-    r"results|\bq=|plan|start$",
+    rf"results|\bq=|{TRIALS}|start$",
     "environment": r"start$",
     "queues": rf"(POST|DELETE) /api/v1/queues|{TRIALS}|top|start$",
     "users": r"user-imports|start$",
@@ -73,14 +73,14 @@ class ServerMeter:
 
     def cost_of(self, act: Callable[[], Cost]) -> Cost:
         """Adds the server's CPU, and the most that its memory grew, to a client's own cost."""
-        self._await_quiet()
+        self.await_quiet()
         (self._proc / "clear_refs").write_text("5")  # resets the peak
         seconds, mib = self.seconds(), self.mib("VmRSS")
         own = act()
         seconds, mib = self.seconds() - seconds, self.mib("VmHWM") - mib
         return Cost(own.answer, own.seconds + seconds, own.mib + mib)
 
-    def _await_quiet(self) -> None:
+    def await_quiet(self) -> None:
         """Waits out work that an earlier request has left going, such as a forecast."""
         for _ in range(100):
             before = self.seconds()
@@ -144,7 +144,12 @@ def commands(site: Site) -> Iterator[Probe]:
         yield f"dibs {line}", partial(run, line), 1
 
 
-def changes(site: Site) -> Iterator[Probe]:
+def changes(site: Site, meter: ServerMeter) -> Iterator[Probe]:
+    def change(method: str, path: str, body: object) -> Cost:
+        cost = request(site, method, path, body)
+        meter.await_quiet()  # files are erased after the reply
+        return cost
+
     sizes, group = site.sizes, "/api/v1/groups/{group}"
     array = waiting_job(site, array=f"1-{sizes.sweep}")
     steps: list[tuple[str, object]] = [
@@ -178,14 +183,14 @@ def changes(site: Site) -> Iterator[Probe]:
     ]
     for name, body in steps:
         method, path = name.partition(",")[0].format(group=site.group).split()
-        yield name, partial(request, site, method, path, body), 1
+        yield name, partial(change, method, path, body), 1
 
 
 def measure(sizes: Sizes, browser: Any, only: str) -> dict[str, Cost]:
     with running_site(sizes) as site:
         meter = ServerMeter(site.lab.server.pid)
         tries = {"the server, from its start": [Cost(0, meter.seconds(), meter.mib("VmRSS"))]}
-        for probes in (reads(site), pages(site, browser), commands(site), changes(site)):
+        for probes in (reads(site), pages(site, browser), commands(site), changes(site, meter)):
             for name, act, rounds in probes:
                 if only in name:
                     tries.setdefault(name, []).extend(meter.cost_of(act) for _ in range(rounds))
