@@ -1,4 +1,4 @@
-"""Takes the README's pictures of a made-up lab. Given a folder, it takes every page there instead.
+"""Takes the docs' pictures of a made-up lab. Given a folder, it takes every page there instead.
 
 .venv/bin/python scripts/screenshots.py [FOLDER]
 """
@@ -12,32 +12,40 @@ from tests.support.lab import ROOT
 from tests.support.web.browser import PAGES, Tab, chromium
 from tests.support.web.showroom import showroom
 
+SWEEP = "jobs?group={sweep}&sort=loss"
 # A name, a page, a width, a height and a theme.
-README = [
+DOCS = [
     ("overview", "?since=12h", 1280, 1366, "light"),
     ("job", "jobs/dino-distill", 1100, 838, "dark"),
     ("queues", "queues", 1100, 1346, "light"),
+    ("sweep", SWEEP, 1100, 1610, "light"),
 ]
 
 
 def every_page() -> list[tuple[str, str, int, None, str]]:
-    pages = [*PAGES, "jobs/dino-distill", "jobs/long-context", "jobs/depth-v2"]
+    jobs = ("dino-distill", "long-context", "depth-v2", "notebook", "diarize")
+    paths = [*PAGES, *(f"jobs/{name}" for name in jobs)]
+    pages = {path.replace("/", "-") or "overview": path for path in paths} | {"sweep": SWEEP}
     return [
-        (f"{path.replace('/', '-') or 'overview'}-{width}-{theme}", path, width, None, theme)
-        for path, width, theme in product(pages, (1280, 390), ("light", "dark"))
+        (f"{name}-{width}-{theme}", pages[name], width, None, theme)
+        for name, width, theme in product(pages, (1280, 390), ("light", "dark"))
     ]
 
 
 if __name__ == "__main__":
     folder, shots = (
-        (Path(sys.argv[1]), every_page()) if sys.argv[1:] else (ROOT / "docs/images", README)
+        (Path(sys.argv[1]), every_page()) if sys.argv[1:] else (ROOT / "docs/images", DOCS)
     )
     with showroom() as (lab, people, _), chromium() as browser:
+        (found,) = lab.get("/api/v1/dashboard/jobs", q="lr-scan")["rows"]
+        sweep = found["group"]["group_id"]
         tab = Tab(browser, lab.url)
         page = tab.sign_in(people["ada"].token)
         for name, path, width, height, theme in shots:
             page.set_viewport_size({"width": width, "height": height or 800})
             page.emulate_media(color_scheme=theme)
-            tab.go(path).wait_for_selector("main:not(:has(.log)), .lines", state="attached")
+            tab.go(path.format(sweep=sweep))
+            page.wait_for_selector("main:not(:has(.log)), .lines", state="attached")
+            page.wait_for_selector("main:not(:has([aria-disabled]))")
             page.screenshot(path=folder / f"{name}.png", full_page=height is None)
         assert tab.complaints == [], tab.complaints

@@ -60,13 +60,13 @@ def _add(changes, dice, number, person, started, ended, node, gpus):
     task = dice.choice(TASKS.get(queue, TASKS["vision"]))
     outcome = dice.choices((Outcome.COMPLETED, Outcome.FAILED, Outcome.CANCELLED), (92, 4, 4))[0]
     error = {Outcome.FAILED: "exit code 1", Outcome.CANCELLED: f"cancelled by {user}"}.get(outcome)
-    part = Replica(handle=f"made-up-{number}", node=node, place=Place.WORKER, gpus=gpus)
+    cards = {"gpus": gpus, "gpu_uuids": tuple(f"GPU-{node}-{gpu}" for gpu in gpus)}
+    part = Replica(handle=f"made-up-{number}", node=node, place=Place.WORKER, **cards)
     attempt = Attempt(
         number=1,
         handle=part.handle,
         nodes=(node,),
-        gpus=gpus,
-        gpu_uuids=(),
+        **cards,
         started_at=started,
         started_steady=0.0,
         ended_at=ended,

@@ -41,7 +41,8 @@ RUNNING = [
     ("ada", "dino-distill", 8),
     ("bo", "sam-lora", 2),
     ("bo", "notebook", 1),
-    ("eli", "diarize", 1),
+    ("eli", "diarize", 0.5),
+    ("eli", "vad-tune", 0.5),
     ("eli", "whisper-ft", 4),
     ("femi", "world-model", 4),
     ("femi", "grasp-policy", 2),
@@ -61,11 +62,19 @@ case "$*" in
 *lr=0.03*)
     printf 'step 412: loss=nan\n\033[31mFloatingPointError\033[0m: the loss diverged\n'
     exit 1;;
-*--lr=*) exit 0;;
-*--batch=512*)
+*lr=0.0001*batch=64*)
+    printf "FileNotFoundError: [Errno 2] No such file or directory: 'warmup/slow.yaml'\n"
+    exit 1;;
+*lr=0.01*batch=256*|*--batch=512*)
     printf '  File "train.py", line 212, in step\n    loss.backward()\n'
     printf '\033[31mtorch.OutOfMemoryError\033[0m: CUDA out of memory. Tried to allocate 9.50 GiB\n'
     exit 1;;
+*--lr=*)
+    awk -v lr="${2#*=}" -v batch="${3#*=}" 'BEGIN {
+        loss = 1.9 + (log(lr / batch) + 11.2) ^ 2 / 16 - batch / 2000
+        printf "{\"loss\": %.4f, \"val\": {\"top1\": %.3f}}", loss, 1.2 - loss / 4.4
+    }' > "$DIBS_RESULT"
+    exit 0;;
 esac
 printf '\033[33mWARNING\033[0m the data loader is falling behind; try more workers\n'
 printf 'epoch 10:  65%%|\033[36m█████████████\033[0m       | 3253/5004 [13:44, 3.94it/s]'
@@ -131,10 +140,13 @@ def _furnish(lab, machines):
 
     _write_past(lab, people, workers)
     lab.wait(train("bo", "depth-v2", 4, "--batch=512"))
-    axes = {"lr": ["0.03", "0.01", "0.003", "0.001"], "seed": [1, 2, 3]}
-    scan = train("ada", "lr-scan", 1, "--lr={lr}", "--seed={seed}", sweep=axes)
+    axes = {"lr": ["0.03", "0.01", "0.003", "0.001", "0.0001"], "batch": [64, 128, 256]}
+    scan = train("ada", "lr-scan", 1, "--lr={lr}", "--batch={batch}", sweep=axes)
     lab.get(f"/api/v1/groups/g{scan}/wait")
-    running = {name: train(who, name, gpus, time_limit="8h") for who, name, gpus in RUNNING}
+    running = {
+        name: train(who, name, gpus, time_limit="8h", port=name == "notebook")
+        for who, name, gpus in RUNNING
+    }
     lab.wait(running["vit-l16"], "running")
     train("femi", "sim2real", 8, time_limit="2h")
     train("eli", "ctc-seeds", 8, "--seed={index}", array="1-16", time_limit="1h")
@@ -143,6 +155,8 @@ def _furnish(lab, machines):
     lab.rule("cost_exceeds", 50, name="Costly cloud jobs", exempt_levels=["admin"])
     lab.budget(team="language", gpu_hours=20000, per="month", action="warn")
     lab.budget(user="eli", usd=500, per="month")
+    window = {"node": "node-8", "at": "+48h", "duration": "3h", "reason": "new drivers"}
+    lab.post("/api/v1/nodes/drain", window)
     _backdate(lab, running, workers)
     _keep_busy(lab, machines, running)
     return people, running
@@ -192,10 +206,14 @@ def _backdate(lab, running, workers):
 def _keep_busy(lab, machines, running):
     dice = random.Random(0)
     nodes = lab.get("/api/v1/nodes")["nodes"]
-    holders = {gpu["uuid"]: gpu["job_id"] for node in nodes for gpu in node["devices"]}
+    holders = {
+        gpu["uuid"]: [each["job_id"] for each in gpu["holders"]]
+        for node in nodes
+        for gpu in node["devices"]
+    }
     for node, cards in machines.items():
         for device in (device for device in cards if holders[device["uuid"]]):
-            idles = holders[device["uuid"]] == running["notebook"]
+            idles = running["notebook"] in holders[device["uuid"]]
             device |= {"busy": 0 if idles else dice.randint(78, 100), "used": 56_000 * MIB}
         FakeNvml(lab.folder / f"{node}.json").set(*cards)
 
