@@ -34,6 +34,7 @@ viewer     GET /api/v1/jobs-and-groups, GET /api/v1/briefs, GET /api/v1/queue-ch
 viewer     GET /api/v1/dashboard/viewer, POST /api/v1/dashboard/tickets
 viewer     GET /api/v1/dashboard/changes, GET /api/v1/dashboard/jobs, GET /api/v1/dashboard/digest
 viewer     GET /api/v1/dashboard/gpus, GET /api/v1/dashboard/quotas
+viewer     POST /api/v1/dashboard/sweep-values
 viewer     GET /api/v1/dashboard/timeline, GET /api/v1/dashboard/usage
 reader     GET /api/v1/dashboard/jobs/{job}, GET /api/v1/dashboard/jobs/{job}/log
 reader     GET /api/v1/find, GET /api/v1/groups/{group}, GET /api/v1/groups/{group}/wait

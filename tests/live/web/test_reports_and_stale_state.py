@@ -6,6 +6,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.lab import eventually
 from tests.support.web.pages import (
     audit,
     lose_next_reply,
@@ -197,8 +198,10 @@ def test_usage_and_budgets_give_the_figures_of_the_commands(lab, new_tab):
             f"started_at, ended_at, usd) VALUES ('made-up', 0, '{name}', 'optics', 'default', "
             f"'local', {gpus + 36}, {now - began}, {now - began + 1}, 0)"
         )
+    lab.sql("UPDATE usage SET idle_gpu_seconds = 5400 WHERE job_id = 'made-up'")
     page = (tab := new_tab(una)).go("admin/usage?by=team&days=7")
     expect(row(page, "optics").locator("[data-label=GPU-hours]")).to_have_text("20.01")
+    expect(row(page, "optics").locator("[data-label='Of which idle']")).to_have_text("1.5")
     expect(row(page, "optics").locator(".lead")).to_have_text("Yours, in optics")
     shows(page, re.compile(r"Only your own jobs.*From \w+ \d+, \d\d:\d\d to .* UTC"))
     listed = una.dibs("usage", "--by", "team", "--since", "7d")
@@ -244,7 +247,8 @@ def dry_run(lab, name, **spec):
 
 def test_a_quota_is_applied_only_with_the_effect_that_was_shown(lab, new_tab):
     apply_queue(lab, "late", deserved={GPU: 0})
-    lab.wait(victim := lab.ada.gated(gpus=2, name="victim", grace=0), "running")
+    deaf = "trap '' TERM; until [ -e evicted ]; do sleep 0.1; done"
+    lab.wait(victim := lab.ada.shell(deaf, gpus=2, name="victim", grace=600), "running")
     page = (tab := new_tab(lab.admin)).go("queues")
     dialog = edit_queue(page, "late", deserved={GPU: 2})
     press(page, "Preview")
@@ -263,6 +267,11 @@ def test_a_quota_is_applied_only_with_the_effect_that_was_shown(lab, new_tab):
     press(page, "Apply")
     shows(page, "Queue late is changed")
     lab.limits(min_runtime_seconds=0)
+    eventually(lambda: lab.job(victim)["stopping"])
+    dialog = edit_queue(page, "late", deserved={GPU: 2}, weight=2)
+    press(page, "Preview")
+    expect(dialog).to_contain_text(re.compile("Would evict 1victim.*also without this change"))
+    lab.open_gate("evicted")
     lab.wait(claimant, "running")
 
 

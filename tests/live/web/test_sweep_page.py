@@ -56,6 +56,13 @@ def test_one_page_shows_the_three_causes_and_the_best_run(lab, new_tab):
     shows(page, "Retried 2 jobs")
     expect(page.locator(".causes .error-line")).to_contain_text(CAUSES[1:])
     expect(rows.first).to_contain_text("-0.512")
+    press(page, f"With changes, run those that failed with {CAUSES[2]}")
+    page.get_by_label("Variables").fill("WARMUP=0")
+    press(page, "Run")
+    shows(page, "Retried “scan” as 1 job")
+    expect(page.locator(".causes .error-line")).to_contain_text([CAUSES[1]])
+    again = lab.wait(lab.get("/api/v1/jobs", limit=1)["jobs"][0]["job_id"])["job_id"]
+    assert lab.get(f"/api/v1/dashboard/jobs/{again}")["env_names"] == ["WARMUP"]
     rows.first.get_by_role("link").click()
     expect(page.locator(".result")).to_contain_text(f"seed{2**70}")
 

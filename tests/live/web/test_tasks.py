@@ -201,6 +201,56 @@ def test_a_researcher_makes_a_token_and_fills_in_forms_as_their_hints_say(lab, n
     assert (again["retry_of"], again["request"]["resources"]) == (job["job_id"], {"memory": "1Gi"})
 
 
+def test_a_job_is_found_by_its_number_requeued_and_run_again_once_it_has_completed(lab, new_tab):
+    page = (tab := new_tab(lab.ada)).go("jobs")
+    press(page, "Submit a job")
+    page.get_by_text("Resources and more").click()
+    typed = {"shell": "echo $WORD; until [ -e over ]; do sleep 0.1; done", "name": "encore"}
+    typed |= {"cwd": str(lab.work), "env": "WORD=first", "output": "{number}.out"}
+    for name, text in typed.items():
+        field(page, name).fill(text)
+    press(page, "Submit")
+    shows(page, "Submitted")
+    job = lab.wait("encore", "running")
+    page.get_by_role("searchbox").fill(f"#{job['number']}")
+    expect(page.locator("tbody .what")).to_have_text([f"encore{job['job_id']}#{job['number']}ada"])
+    page.get_by_role("link", name="encore").click()
+    shows(page, f"Writes to{lab.work}/{job['number']}.out")
+    expect(page.get_by_role("log")).to_have_text("first")
+    send_form(page, "Requeue encore", "Yes, requeue")
+    expect(row(page, "No. 2")).to_contain_text("Running")
+    lab.open_gate("over")
+    press(page, "Run again encore")
+    shows(page, re.compile("gets plain variables.*Give these again, one a line: WORD"))
+    audit(page)
+    field(page, "env").fill("WORD=second")
+    press(page, "Run")
+    shows(page, "It runs with a plain environment")
+    shows(page, re.compile("Retried as [0-9a-f]{8}, which completed"))
+    assert (lab.work / f"{lab.job('encore')['number']}.out").read_text() == "second\n"
+
+    lab.wait(scripted := lab.ada.submit("sh", "{script}", script="true"))
+    shows(tab.go(f"jobs/{scripted}"), f"from a terminal:dibs retry {scripted} --script FILE")
+    expect(page.get_by_role("button", name="Run again")).to_have_count(0)
+    shows(new_tab(lab.admin).go(f"jobs/{job['job_id']}"), "so only ada can")
+
+
+def test_the_form_reads_a_sweep_as_a_terminal_does(lab, new_tab):
+    page = (tab := new_tab(lab.ada)).go("jobs")
+    press(page, "Submit a job")
+    field(page, "shell").fill("echo {seed} {layers}")
+    page.get_by_text("Sweep or array").click()
+    field(page, "sweep").fill("seed=0.1..0.5")
+    press(page, "Submit")
+    expect(page.get_by_role("alert")).to_contain_text("“Sweep”: '0.1..0.5' is not a range")
+    tab.forgive("status of 400")
+    field(page, "sweep").fill("seed = 1..2\nlayers=[1, 2], [3]")
+    press(page, "Submit")
+    shows(page, "Submitted 4 jobs")
+    values = {tuple(job["values"].values()) for job in lab.get("/api/v1/jobs", limit=4)["jobs"]}
+    assert values == {(seed, layers) for seed in "12" for layers in ("[1, 2]", "[3]")}
+
+
 def test_only_actions_and_choices_that_can_succeed_are_offered(lab, new_tab):
     for name, spec in {"upper": {}, "lower": {"parent": "upper"}}.items():
         apply_queue(lab, name, **spec)

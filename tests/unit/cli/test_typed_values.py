@@ -3,11 +3,11 @@
 import time
 from datetime import datetime
 
-import click
 import pytest
 
 from dibs.cli.common import in_own_zone
-from dibs.cli.jobs.sweep_ranges import expand
+from dibs.model.errors import Invalid
+from dibs.model.sweep_text import expand, read_axes
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,14 @@ def test_a_range_has_both_its_ends_and_other_values_stay(given, values):
     ],
 )
 def test_a_mistyped_range_is_refused(given, cause):
-    with pytest.raises(click.BadParameter, match=cause):
+    with pytest.raises(Invalid, match=cause):
         expand("seed", [given])
+
+
+def test_many_long_ranges_are_refused_before_they_are_spelled_out():
+    assert len(read_axes(["a=1..100000", "b=x"])["a"]) == 100_000
+    with pytest.raises(Invalid, match="over 100,000 jobs"):
+        read_axes(f"a{n}=1..99999" for n in range(10**6))
 
 
 def test_a_time_of_day_is_the_latest_that_has_passed():

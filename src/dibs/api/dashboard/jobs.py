@@ -1,5 +1,7 @@
 """Jobs, with what the caller can do to each."""
 
+import asyncio
+
 from litestar import Response
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
@@ -20,6 +22,7 @@ from dibs.control.services.dashboard.job_search import Row
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.job_results import flattened, value_text
 from dibs.model.states import Status
+from dibs.model.sweep_text import read_axes
 
 _PIECE_BYTES = 64 * 1024
 _LOG_TAIL_BYTES = 2048
@@ -84,6 +87,11 @@ class JobPageView(Struct):
     sharers: list[Sharer]
     idle_gpu_seconds: float  # of all its attempts
     limit_is_default: bool
+    env_names: tuple[str, ...]  # of the variables that were stated for it
+
+
+class SweepText(Struct):
+    lines: list[str] = []
 
 
 @routes.get(PREFIX + "/jobs", "Search jobs; a group is one row")
@@ -144,7 +152,13 @@ async def job_page(
         _sharers(request, found),
         sum(replica.idle_gpu_seconds for each in found.attempts for replica in each.parts),
         found.spec.limit_is_default,
+        found.spec.env_names,
     )
+
+
+@routes.action(PREFIX + "/sweep-values", "Read a sweep's lines, as --sweep does")
+async def sweep_values(data: SweepText) -> dict[str, list[str]]:
+    return await asyncio.to_thread(read_axes, data.lines)
 
 
 @routes.get(
@@ -177,7 +191,7 @@ def _actions(call: Call, row: Row) -> list[str]:
     # In a group a retry takes its job's place, so there can be no second.
     is_replaced = row.retry and row.job.group_id
     offered = call.ask(actions_on, row.group or row.job)
-    return [action for action in offered if not (is_replaced and action == "retry")]
+    return [action for action in offered if not (is_replaced and action in ("retry", "again"))]
 
 
 def _retry(call: Call, row: Row) -> RetryView | None:

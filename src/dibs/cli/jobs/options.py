@@ -1,9 +1,8 @@
 """The flags of job options, made from `model.options`, and the request that they make."""
 
 import os
-import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
@@ -14,7 +13,7 @@ from dibs.client.streams.standard_streams import with_terminal
 from dibs.client.surroundings import in_image, local_zone
 from dibs.model.errors import Invalid
 from dibs.model.options import OPTIONS, TARGETS, Option
-from dibs.model.text import os_to_wire, quote
+from dibs.model.text import os_to_wire
 
 _TYPES: dict[str, Any] = {
     "text": TEXT,
@@ -109,65 +108,17 @@ def working_directory() -> str:
         ) from None
 
 
-_CLOSERS = {"[": "]", "{": "}", "(": ")"}
-# A quote that follows a letter or a digit is an apostrophe, or an inch.
-_QUOTED = r"""(?<!\w)(?:"(?:\\.|[^"\\])*"|'(?:\\.|(?<=\w)'(?=\w)|[^'\\])*')"""
-_TOKEN = rf"""{_QUOTED}|(?P<mark>[][(){{}},]|(?<!\w)['"])|."""
-
-
 def _axes(
     _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
 ) -> dict[str, list[str]] | None:
     if not given:
         return None
-    from dibs.cli.jobs import sweep_ranges  # late, so that a single job starts sooner
+    from dibs.model.sweep_text import read_axes  # late, so that a single job starts sooner
 
-    axes: dict[str, list[str]] = {}
-    for entry in given:
-        name, _, listed = entry.partition("=")
-        if not name or not listed:
-            raise click.BadParameter(f"{quote(entry)} is not like lr=1e-3,3e-4")
-        if name in axes:
-            raise click.BadParameter(f"{quote(name)} is given twice; put its values in one list")
-        if listed.endswith(",") and not listed.endswith("\\,"):
-            raise click.BadParameter(
-                f"{quote(entry)} ends in a comma; put no space after one, and an empty value first"
-            )
-        try:
-            axes[name] = _split(name, listed, escapable=",")
-        except click.BadParameter:
-            # Where all brackets pair up, their backslashes are the value's own, as in a regex.
-            axes[name] = _split(name, listed, escapable=",()[]{}'\"")
-        axes[name] = sweep_ranges.expand(name, axes[name])
-    return axes
-
-
-def _split(name: str, listed: str, escapable: str) -> list[str]:
-    """Splits at the commas outside brackets and quotes, which stay in the values."""
-    values: list[list[str]] = [[]]
-    opened: list[str] = []
-    tokens = re.compile(rf"\\(?P<escaped>[{re.escape(escapable)}])|{_TOKEN}", re.DOTALL)
-    for token in tokens.finditer(listed):
-        mark = token["mark"]
-        if mark == "," and not opened:
-            values.append([])
-            continue
-        if mark in ("'", '"'):
-            _refuse(name, f"its {mark} is never closed", mark)
-        if mark in _CLOSERS:
-            opened.append(mark)
-        elif mark in _CLOSERS.values() and not (opened and _CLOSERS[opened.pop()] == mark):
-            _refuse(name, f"its {mark} closes no bracket of its kind", mark)
-        values[-1].append(token["escaped"] or token[0].replace("\\,", ","))
-    if opened:
-        _refuse(name, f"its {opened[-1]} is never closed", opened[-1])
-    return ["".join(value) for value in values]
-
-
-def _refuse(name: str, cause: str, mark: str) -> NoReturn:
-    raise click.BadParameter(
-        f"{quote(name)} cannot be split into values: {cause}; write \\{mark} for a plain one"
-    )
+    try:
+        return read_axes(given)
+    except Invalid as error:
+        raise click.BadParameter(str(error)) from None
 
 
 sweep_options = stacked(

@@ -37,7 +37,8 @@ def check(caller: User, job: JobRecord, options: JobOptions) -> None:
 
 
 def draft(job: JobRecord, options: JobOptions, context: Context, refused: bool) -> JobDraft:
-    notes = ["it runs with your present environment, since its own has been erased"]
+    given = "your present" if options.inherited_env else "a plain"
+    notes = [f"it runs with {given} environment, since its own has been erased"]
     if job.spec.notify and options.notify is None:
         notes.append("its --notify URLs were erased too; give them again to get its messages")
     bare = replace(job, spec=replace(job.spec, notify=()))

@@ -89,7 +89,7 @@ def _has(reader: Reader, word: str, commands_of: int | None) -> ColumnElement[bo
 
 
 def _has_number(word: str) -> list[ColumnElement[bool]]:
-    if not (wanted := read_number(word)):
+    if not (wanted := read_number(word.removeprefix("#"))):
         return []
     in_group = jobs.c.group_number == wanted.number
     if wanted.array_index is None:

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from dibs.control.drafting import reruns
 from dibs.control.jobs import approvals, edits, requeue, results
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.services.dashboard.offers import passes
@@ -10,6 +11,7 @@ from dibs.model.group import GroupRecord
 from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import ENDED, Status
+from dibs.model.submission import JobOptions
 
 _MOST_COUNTED = 10_000
 _WAITING = frozenset({Status.PENDING, Status.BLOCKED})
@@ -27,8 +29,7 @@ def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord)
     else:
         job, present = subject, {subject.status}
         held, waiting = int(job.held), 1
-        # A browser has no environment to give in place of one that was erased.
-        retriable = job.status in (Status.FAILED, Status.CANCELLED) and bool(job.payload_digest)
+        retriable = job.ended and job.has_environment
     owns = passes(lambda: changeable(caller, job))
     request = state.approvals.get(job.approval_id or 0)
     answers = request is not None and caller.level.reaches(request.approver_level)
@@ -38,6 +39,7 @@ def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord)
         "approve": answers and approvals.is_impartial(caller, job),
         "reject": answers,
         "retry": owns and retriable and may_submit(state, caller),
+        "again": job is subject and _lacks_only_variables(state, caller, job),
         "release": owns and Status.PENDING in present and held > 0,
         "hold": owns and Status.PENDING in present and held < waiting,
         "edit": owns and (waits or (job is subject and edits.may_retime(state, job))),
@@ -49,6 +51,14 @@ def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord)
         "delete": owns and present <= ENDED and not has_results,
     }
     return [action for action, applies in offered.items() if applies]
+
+
+def _lacks_only_variables(state: StateView, caller: User, job: JobRecord) -> bool:
+    """Whether a job's environment was erased, and a form can give all else that a retry needs."""
+    if not job.ended or job.has_environment or not may_submit(state, caller):
+        return False
+    typed = JobOptions(inherited_env={}, env=dict.fromkeys(job.spec.env_names, ""))
+    return passes(lambda: reruns.check(caller, job, typed))
 
 
 def count_to_approve(state: StateView, caller: User) -> int:

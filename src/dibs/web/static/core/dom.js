@@ -1,6 +1,8 @@
 // Pages describe themselves as trees, and `render` changes only what differs, so that focus,
 // scrolling and typing survive an update. Strings only ever become text, never markup.
 
+import { isNarrow } from "./screen.js";
+
 const SVG = "http://www.w3.org/2000/svg";
 // Controls, and the marks that reorder text. Tabs and newlines are harmless.
 const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
@@ -36,10 +38,13 @@ function flatten(children) {
   return children.flat(Infinity).map((child) => (child instanceof Tree ? child : text(child)));
 }
 
-/** For a costly view of one reply, which is then neither made nor compared again until the next. */
+/** For a costly view of one reply, which is then neither made nor compared again until the next, or until a phone is turned. */
 export function remembered(view) {
-  const trees = new WeakMap();
-  return (reply) => trees.get(reply) ?? trees.set(reply, view(reply)).get(reply);
+  const [wide, narrow] = [new WeakMap(), new WeakMap()];
+  return (reply) => {
+    const trees = isNarrow() ? narrow : wide;
+    return trees.get(reply) ?? trees.set(reply, view(reply)).get(reply);
+  };
 }
 
 export function render(parent, ...children) {

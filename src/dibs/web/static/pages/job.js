@@ -22,7 +22,8 @@ import { copyable } from "../parts/copy.js";
 import { isIdle } from "../parts/gpu-map.js";
 import { sharer } from "../parts/gpu-notes.js";
 import { actionButtons } from "../parts/job-actions.js";
-import { errorLine, forecast, gpusAsked, idLink, placeOf, retriedAs, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
+import { whyNotAgain } from "../parts/job-edit.js";
+import { errorLine, forecast, gpusAsked, idLink, numberOf, placeOf, retriedAs, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
 import { log } from "../parts/log.js";
 import { resultCard } from "../parts/results.js";
 import { toast } from "../parts/toast.js";
@@ -65,7 +66,7 @@ function notice(job) {
   const idle = job.gpu_use.filter((use) => isIdle({ ...use, allocated: true }));
   const idleness =
     idle.length > 0 &&
-    `it leaves ${idle.length} of its GPUs idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
+    `it leaves ${job.gpu_use.length > 1 ? `${idle.length} of its GPUs` : "its GPU"} idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
   const text = job.unwatched ?? job.stop_cause ?? (job.is_terminal ? job.error_message : idleness);
   if (!text) return null;
   // A rejection is in its reviewer's own words.
@@ -131,7 +132,7 @@ function gpuUse(job, attempt, samples) {
   const series = [
     curve("Busy", 0, (each) => each.busy / 100, true),
     attempt.gpus.length > 1 && curve("The least busy GPU", 2, (each) => each.least_busy / 100),
-    samples.every((each) => each.memory) && curve("Memory", 1, (each) => each.memory_used / each.memory),
+    samples.every((each) => each.memory) && curve("GPU memory", 1, (each) => each.memory_used / each.memory),
   ].filter(Boolean);
   const mean = Math.round(samples.reduce((sum, each) => sum + each.busy, 0) / samples.length);
   const summary = `${mean}% busy on average, and at most ${size(Math.max(...samples.map((each) => each.memory_used)))}`;
@@ -141,6 +142,7 @@ function gpuUse(job, attempt, samples) {
     muted(summary),
     lineChart(`GPU use over time: ${summary}`, series, ["100%", "50%", "0%"]),
     names,
+    (attempt.gpu_fraction ?? 1) < 1 && h("p.aside", "It has a part of a GPU. The memory is its own; Busy is the whole card's, unless the driver tells jobs apart."),
   );
 }
 
@@ -185,7 +187,8 @@ function peakMemory({ peak_memory: peak, request }) {
   return [size(peak), request.nodes > 1 && " in one replica", request.resources.memory && muted(` of the ${request.resources.memory} asked for`)];
 }
 
-function details({ job, sharers, idle_gpu_seconds: idle, limit_is_default: isDefault }) {
+function details(page) {
+  const { job, sharers, idle_gpu_seconds: idle, limit_is_default: isDefault } = page;
   const resources = Object.entries(job.request.resources).map(([name, amount]) => `${amount} ${name}`);
   const outputs = job.outputs.map((url) =>
     h("div", /^https?:\/\//.test(url) ? h("a", { href: url, rel: "noreferrer" }, url) : url),
@@ -231,6 +234,7 @@ function details({ job, sharers, idle_gpu_seconds: idle, limit_is_default: isDef
     ["Output files", job.output_files.length > 0 && [job.output_files.join(", "), fetchLine]],
     ["Files", job.trees.length > 0 && [job.trees.map(treeNote).join("; "), canFetch && fetchLine]],
     ["Retry of", job.retry_of && idLink(job.retry_of)],
+    ["Run again", whyNotAgain(page)],
   ];
   const line = commandLine(job.command);
   const words = line.split(/(\s+)/).map((word) => (word.trim() ? h("span", word) : word));
@@ -250,7 +254,7 @@ function treeNote(tree) {
 
 function reach(job) {
   const lines = Object.entries(job.commands).map(([name, line]) => [capital(name), copyable(line, `the ${name} command`)]);
-  return lines.length > 0 && card("Reach it", null, facts([["Port", job.port], ...lines]));
+  return lines.length > 0 && card("Reach it", null, h("div.reach", facts([["Port", job.port], ...lines])));
 }
 
 export function view({ page }, { query }) {
@@ -258,6 +262,7 @@ export function view({ page }, { query }) {
   const attempt = job.attempts[page.attempt - 1];
   const about = [
     h("span.id", job.job_id),
+    numberOf(job),
     h("span", job.user),
     queueName(job.queue),
     h("span", `submitted ${ago(job.queued_at)}`),

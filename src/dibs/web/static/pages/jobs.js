@@ -12,6 +12,7 @@ import {
   STATUS_WORDS,
   gpusAsked,
   jobLink,
+  numberOf,
   progress,
   retriedAs,
   sizeOf,
@@ -93,7 +94,7 @@ function filters(filter, counts) {
       { role: "search" },
       h("input", {
         type: "search",
-        placeholder: "Search names, commands, values, ids and users",
+        placeholder: "Search names, values, errors and ids",
         "aria-label": "Search",
         value: typed ?? filter.q,
         oninput,
@@ -139,6 +140,7 @@ function tableRow(row, member) {
       h(
         "div.sub",
         group ? h("a.id", { href: link("/jobs", { group: id }) }, id) : h("span.id", id),
+        numberOf(group ?? job),
         viewer.team_mode && h("a", { href: linkWith({ user: job.user, page: null }) }, job.user),
         group && h("span", plural(group.size, "job")),
         values,
@@ -181,7 +183,7 @@ function sweepCard(row) {
   const tools = h("div.tools", actionButtons(row));
   return h(
     "section.card.sweep",
-    h("header", h("h2", row.group.name, " ", h("span.id", idOf(row))), tools),
+    h("header", h("h2", row.group.name, " ", h("span.id", idOf(row)), " ", numberOf(row.group)), tools),
     progress(row.group),
     row.question && h("p.aside", `Awaiting approval: ${row.question.summary}`),
   );

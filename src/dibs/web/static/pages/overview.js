@@ -54,7 +54,7 @@ function tiles(status, nodes, visible) {
       number(counts.running),
       ofThem("running", `on ${busy} of ${plural(nodes.length, "node")}${inCloud}`),
     ),
-    tile("#/admin", "Limit", limit ?? "None", `on the server's ${counted}; ${status.max_concurrent} in the cloud`),
+    tile("#/admin", `Limit on ${counted}`, limit ?? "None", `at once on the server; ${status.max_concurrent} in the cloud`),
     tile(
       "#/admin/usage",
       "Average wait",

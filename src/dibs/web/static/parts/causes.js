@@ -5,8 +5,9 @@ import { h } from "../core/dom.js";
 import { number, plural } from "../core/format.js";
 import { link } from "../core/route.js";
 import { button, card, muted } from "./basics.js";
+import { retryWithChanges } from "./job-edit.js";
 import { idLink, surprise } from "./job-words.js";
-import { toast } from "./toast.js";
+import { report } from "./toast.js";
 
 const LINES = 3;
 
@@ -15,10 +16,8 @@ const retrying = new Set();
 async function retry(groupId, cause) {
   if (retrying.has(cause)) return;
   retrying.add(cause);
-  await post(withQuery(`/api/v1/groups/${groupId}/retry`, { cause }), {}).then(
-    (reply) => toast(`Retried ${plural(reply.count, "job")}.${surprise(reply)}`),
-    (error) => toast(error.message, { failed: true }),
-  );
+  const done = (reply) => `Retried ${plural(reply.count, "job")}.${surprise(reply)}`;
+  await report(post(withQuery(`/api/v1/groups/${groupId}/retry`, { cause }), {}), done);
   retrying.delete(cause);
 }
 
@@ -37,14 +36,16 @@ export function causeLines(group) {
   return shown.length > 0 && h("div.cause-lines", h("ul", shown.map(line)), others(group, shown.length));
 }
 
-export function causesCard({ group, actions }) {
+export function causesCard(row) {
+  const { group, actions } = row;
   function item({ cause, count, error_line: text, job_ids: ids }) {
     const label = `Retry ${plural(count, "job")}`;
     const again = button(label, () => retry(group.group_id, cause), { "aria-label": `${label} that failed with ${text}` });
+    const changed = button("With changes", () => retryWithChanges([row], cause), { "aria-label": `With changes, run those that failed with ${text}` });
     return h(
       "li",
       { key: cause },
-      h("div.line", h("div.error-line", text), h("div.tools", actions.includes("retry") && again)),
+      h("div.line", h("div.error-line", text), h("div.tools", actions.includes("retry") && [again, changed])),
       h("div.sub", h("a", { href: jobsWith(group, cause) }, plural(count, "job")), ids.map(idLink), count > ids.length && muted("…")),
     );
   }

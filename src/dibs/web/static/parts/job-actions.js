@@ -6,7 +6,7 @@ import { capital, plural } from "../core/format.js";
 import { go } from "../core/route.js";
 import { button } from "./basics.js";
 import { ask, confirmThat, field, fields, wholeNumber } from "./dialog.js";
-import { edit, retryWithChanges } from "./job-edit.js";
+import { edit, retryWithChanges, runAgain } from "./job-edit.js";
 import { contentsOf, stateOf } from "./job-words.js";
 import { retry } from "./retry.js";
 import { distinct, each, idOf, nameOf, pathOf, subject } from "./rows.js";
@@ -149,6 +149,7 @@ const ACTIONS = {
   reject: { label: "Reject", run: reject },
   retry: { label: "Retry", run: retry, covers: (job, { counts }) => job.status === (counts.failed ? "failed" : "cancelled") },
   rerun: { label: "Run with changes", run: retryWithChanges, alone: true, needs: "retry" },
+  again: { label: "Run again", run: runAgain, alone: true },
   release: { label: "Release", run: (rows) => report(toEach(rows, "release"), did("Released")) },
   hold: { label: "Hold", run: hold },
   edit: { label: "Edit", run: edit, alone: true },

@@ -3,9 +3,11 @@
 import { call, get, post, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { duration, moment, plural, timeZone } from "../core/format.js";
-import { field, fields, wholeNumber } from "./dialog.js";
+import { viewer } from "../core/session.js";
+import { copyable } from "./copy.js";
+import { ask, field, fields, wholeNumber } from "./dialog.js";
 import { openEditor } from "./editor.js";
-import { more, placementFields, placementOf, queueField } from "./job-fields.js";
+import { linesOf, more, outputFields, placementFields, placementOf, queueField, variablesField } from "./job-fields.js";
 import { gpusAsked, stateOf, surprise } from "./job-words.js";
 import { pathOf, subject } from "./rows.js";
 
@@ -18,6 +20,8 @@ function valuesOf(job, group) {
 }
 
 const timeLimitField = (was) => field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, 2h30m, or none" });
+
+const addedVariables = () => variablesField({ hint: "One a line, on top of those that it has" });
 
 function allFields({ job, group }, was, ...others) {
   return [
@@ -37,6 +41,7 @@ function allFields({ job, group }, was, ...others) {
       field("after", "After success of", { wide: true, value: was.after, hint: "Ids of jobs or sweeps, or none" }),
       placementFields(was),
       job.request.devices.length > 0 && field("any_gpu", "Any GPUs", { type: "checkbox", hint: "Not just those that it names." }),
+      outputFields(job),
     ),
   ];
 }
@@ -45,6 +50,7 @@ function allFields({ job, group }, was, ...others) {
 function optionsOf(typed, now) {
   const options = Object.fromEntries(Object.entries(typed).filter(([, value]) => value !== null));
   if ("label" in typed) options.label = listOf(typed.label);
+  options.env = linesOf(options.env);
   // All kinds of job to follow are replaced together.
   if ("after" in typed) Object.assign(options, { after: listOf(typed.after) }, now.alsoFollows);
   for (const name of ["nodes", "max_parallel"]) options[name] = wholeNumber(name, options[name]);
@@ -66,23 +72,58 @@ export function edit([row]) {
   const atOnce = group && field("max_parallel", "At most at once", { inputmode: "numeric", value: group.max_parallel });
   openForm(row, {
     title: `Edit ${subject([row])}`,
-    body: (was) => (group || job.status !== "running" ? [note, allFields(row, was, atOnce)] : fields(timeLimitField(was))),
+    body: (was) => (group || job.status !== "running" ? [note, allFields(row, was, atOnce, addedVariables())] : fields(timeLimitField(was))),
     send: (options) => call("PATCH", pathOf(row), options),
     done: (reply) => `Changed ${subject([row])}, which ${stateOf(reply.job ?? reply.group)}.`,
   });
 }
 
-export function retryWithChanges([row]) {
+const wasRetried = ({ group, retry }) => !group && retry && `It has been retried as ${retry.job_id}, which ${stateOf(retry)}.`;
+const retried = (row) => (reply) => `Retried ${subject([row])} as ${row.group ? plural(reply.count, "job") : reply.job_id}.${surprise(reply)}`;
+
+/** Given a `cause`, only the sweep's jobs that failed with it run again. */
+export function retryWithChanges([row], cause) {
   const { group, retry } = row;
-  const which = group && (group.counts.failed ? "Its failed jobs run" : "Its cancelled jobs run");
+  const which = cause ? "The jobs with this cause run" : group && (group.counts.failed ? "Its failed jobs run" : "Its cancelled jobs run");
   const note = h("p.muted", `${which ?? "It runs"} again, with what you change here. All else stays as it was.`);
-  const query = group ? { failed: group.counts.failed > 0 } : { once: !retry };
+  const query = group ? { failed: group.counts.failed > 0, cause } : { once: !retry };
   openForm(row, {
     title: `Run ${subject([row])} with changes`,
-    body: (was) => [note, allFields(row, was)],
+    body: (was) => [note, allFields(row, was, addedVariables())],
     action: "Run",
-    warn: () => !group && retry && `It has been retried as ${retry.job_id}, which ${stateOf(retry)}.`,
+    warn: () => wasRetried(row),
     send: (options) => post(withQuery(`${pathOf(row)}/retry`, query), options),
-    done: (reply) => `Retried ${subject([row])} as ${group ? plural(reply.count, "job") : reply.job_id}.${surprise(reply)}`,
+    done: retried(row),
   });
+}
+
+const whenErased = ({ status }) => `Its environment was erased ${status === "completed" ? "when it completed" : "some days after it ended"}`;
+
+/** Runs a job whose environment is gone. A browser has none to give, so it says what the job gets in its place. */
+export function runAgain([row]) {
+  const { job, retry, env_names: names } = row;
+  const stated = { required: names.length > 0, placeholder: names.map((name) => `${name}=`).join("\n") || "NAME=VALUE" };
+  ask({
+    title: `Run ${subject([row])} again?`,
+    body: [
+      h("p", `${whenErased(job)}, so it gets plain variables, as a job from the form does. It may write over what it wrote before.`),
+      job.group_id && h("p", "The new job takes its place in the sweep, and so does its result."),
+      h("p", "If it needs your terminal's variables, such as the PATH to your python, run this there instead:"),
+      copyable(`dibs retry ${job.job_id}`, "the retry command"),
+      fields(variablesField({ ...stated, hint: names.length ? `Give these again, one a line: ${names.join(", ")}` : "One a line" })),
+    ],
+    action: "Run",
+    warn: () => wasRetried(row),
+    send: ({ env }) => post(withQuery(`${pathOf(row)}/retry`, { once: !retry }), { inherited_env: {}, env: linesOf(env) }),
+    done: retried(row),
+  });
+}
+
+/** Says why an ended job cannot be run again from its page, if that is for want of its environment. */
+export function whyNotAgain({ job, actions, retry }) {
+  if (!job.is_terminal || job.has_environment || actions.includes("again") || (retry && job.group_id) || !viewer.may_submit) return null;
+  if (job.user !== viewer.me.name) return `${whenErased(job)}, so only ${job.user} can.`;
+  if (job.config_name) return `${whenErased(job)}, with its config. Submit that anew.`;
+  const [what, flag] = job.script_bytes ? ["script", "--script FILE"] : ["snapshot", "--snapshot"];
+  return [`${whenErased(job)}, and it needs its ${what} again, from a terminal:`, copyable(`dibs retry ${job.job_id} ${flag}`, "the retry command")];
 }

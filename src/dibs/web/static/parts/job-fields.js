@@ -7,6 +7,21 @@ import { TARGETS } from "./wording.js";
 
 export const more = (title, ...content) => h("details", h("summary", title), fields(content));
 
+export const linesOf = (text) =>
+  text
+    ?.split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
+
+export const variablesField = (props) =>
+  field("env", "Variables", { lines: 2, placeholder: "NAME=VALUE", hint: "One a line", ...props });
+
+/** The fields for the files that a job's output is copied to. Given a job, they show where it goes now. */
+export const outputFields = (job) => [
+  field("output", "Output file", { placeholder: job?.output_path, hint: `Beside its log. Like {number}.out${job ? ", or none" : ""}` }),
+  field("error", "Error file", { placeholder: job?.error_path, hint: "For its standard error alone" }),
+];
+
 /** Offers the queues that would take the job, and the one that it is in. */
 export function queueField(value, ...first) {
   const names = [...new Set([...viewer.open_queues, value])].filter(Boolean);

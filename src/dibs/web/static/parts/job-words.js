@@ -32,6 +32,12 @@ export const stateOf = ({ status, stopping }) => (stopping ? "is stopping" : (ST
 export const titleOf = (job) => job.metadata.run_name;
 export const idLink = (id) => h("a.id", { href: `#/jobs/${id}` }, id);
 
+/** A job's number, or a sweep's, as every look-up takes it. In an array, that is the array's with the job's index. */
+export function numberOf({ number: own, group_number: ofGroup, array_index: index }) {
+  const text = ofGroup != null && index != null ? `${ofGroup}_${index}` : own;
+  return text != null && h("span.id", { title: "Its number" }, `#${text}`);
+}
+
 export const retriedAs = (retry) => [
   "Retried as ",
   retry.deleted ? h("span.id", retry.job_id) : idLink(retry.job_id),

@@ -1,12 +1,12 @@
 // The form for a new job or sweep.
 
-import { post } from "../core/api.js";
+import { DASHBOARD, post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { clock, dollars, now, plural, timeZone } from "../core/format.js";
 import { link } from "../core/route.js";
 import { may, viewer } from "../core/session.js";
 import { field, fields, notes, openDialog, wholeNumber } from "./dialog.js";
-import { more, placementFields, queueField } from "./job-fields.js";
+import { linesOf, more, outputFields, placementFields, queueField, variablesField } from "./job-fields.js";
 import { surprise } from "./job-words.js";
 import { toast } from "./toast.js";
 import { worded } from "./wording.js";
@@ -15,12 +15,6 @@ const NUMBERS = ["nodes", "retries", "priority", "max_parallel"];
 
 // Most jobs are like the one before.
 let last = {};
-
-const linesOf = (text) =>
-  text
-    ?.split("\n")
-    .map((line) => line.trim())
-    .filter(Boolean);
 
 function form() {
   const queue = viewer.open_queues.includes(last.queue) ? last.queue : "";
@@ -42,8 +36,8 @@ function form() {
       "Sweep or array",
       field("sweep", "Sweep", {
         lines: 2,
-        placeholder: "lr=1e-4,3e-4\nseed=1,2,3",
-        hint: "One name a line. Each combination is a job, with {lr} in the command filled in. Write \\, for a comma in a value.",
+        placeholder: "lr=1e-4,3e-4\nseed=1..5",
+        hint: "One name a line. Each combination is a job, with {lr} in the command filled in. 1..5 is a range. Write \\, for a comma in a value.",
       }),
       field("array", "Array", { hint: "Like 0-99, for {index}" }),
       field("max_parallel", "At most at once", { inputmode: "numeric" }),
@@ -63,34 +57,29 @@ function form() {
       field("config_name", "Training config", { hint: "In place of a command" }),
       may("POST /api/v1/jobs/{job}/priority") &&
         field("priority", "Priority", { inputmode: "numeric", hint: "From 0 to 50" }),
-      field("env", "Variables", { lines: 2, placeholder: "NAME=VALUE", hint: "One a line" }),
+      outputFields(),
+      variablesField(),
       field("requires_approval", "Ask for approval", { type: "checkbox" }),
     ),
   ];
 }
 
-function readSweep(text) {
-  const axes = new Map();
-  for (const line of linesOf(text)) {
-    const [, name, values] = /^([^=]*?)\s*=(.+)$/.exec(line) ?? [];
-    if (!name) throw new Error(`sweep: “${line}” is not like lr=1e-4,3e-4`);
-    if (axes.has(name)) throw new Error(`sweep: ${name} is given twice`);
-    if (/(?<!\\),$/.test(values)) throw new Error(`sweep: “${line}” ends in a comma`);
-    axes.set(
-      name,
-      values.split(/(?<!\\),/).map((value) => value.trim().replaceAll("\\,", ",")),
-    );
-  }
-  return Object.fromEntries(axes);
+/** The server reads the lines, so that they mean what they do in a terminal. Only spaces around values are dropped here. */
+async function readSweep(text) {
+  const lines = linesOf(text).map((line) => line.replace(/\s*=/, "="));
+  const axes = await post(`${DASHBOARD}/sweep-values`, { lines }).catch((error) => {
+    throw new Error(`sweep: ${error.message}`);
+  });
+  return Object.fromEntries(Object.entries(axes).map(([name, values]) => [name, values.map((value) => value.trim())]));
 }
 
-function submissionOf(values) {
+async function submissionOf(values) {
   if (!values.shell === !values.config_name) throw new Error("give a command or a training config, and not both");
   return {
     ...values,
     ...Object.fromEntries(NUMBERS.map((name) => [name, wholeNumber(name, values[name])])),
     env: linesOf(values.env),
-    sweep: values.sweep && readSweep(values.sweep),
+    sweep: values.sweep && (await readSweep(values.sweep)),
     after: values.after?.split(/[\s,]+/),
     after_any: values.after_any?.split(/[\s,]+/),
     timezone: (values.at || values.window) && timeZone(),
@@ -103,7 +92,7 @@ function submissionOf(values) {
 }
 
 async function tryOut(values) {
-  const reply = await post("/api/v1/jobs", { ...submissionOf(values), dry_run: true });
+  const reply = await post("/api/v1/jobs", { ...(await submissionOf(values)), dry_run: true });
   const subject = reply.count > 1 ? `It makes ${plural(reply.count, "job")}. The first` : "It";
   const fate = `${subject} would ${reply.reason ? `wait: ${reply.reason}` : "start at once"}.`;
   const cost = reply.estimated_cost > 0 && ` It may cost ${dollars(reply.estimated_cost)}.`;
@@ -112,7 +101,7 @@ async function tryOut(values) {
 
 export function openSubmitForm() {
   async function submit(values) {
-    const reply = await post("/api/v1/jobs", submissionOf(values));
+    const reply = await post("/api/v1/jobs", await submissionOf(values));
     last = values;
     const href = reply.group_id ? link("/jobs", { group: reply.group_id }) : `#/jobs/${reply.job_id}`;
     toast(`Submitted ${reply.group_id ? plural(reply.count, "job") : reply.job_id}.${surprise(reply)}`, { href });

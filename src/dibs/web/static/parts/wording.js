@@ -72,6 +72,8 @@ const FLAGS = {
   memory: "Memory",
   cwd: "Directory",
   env: "Variables",
+  output: "Output file",
+  error: "Error file",
   port: "Give it a port",
   after: "After success of",
 };
