@@ -15,10 +15,10 @@ from tests.support.web.showroom import showroom
 SWEEP = "jobs?group={sweep}&sort=loss"
 # A name, a page, a width, a height and a theme.
 DOCS = [
-    ("overview", "?since=12h", 1280, 1366, "light"),
+    ("overview", "?since=12h", 1280, 1396, "light"),
     ("job", "jobs/dino-distill", 1100, 838, "dark"),
-    ("queues", "queues", 1100, 1346, "light"),
-    ("sweep", SWEEP, 1100, 1610, "light"),
+    ("queues", "queues", 1100, 1372, "light"),
+    ("sweep", SWEEP, 1100, 1614, "light"),
 ]
 
 
