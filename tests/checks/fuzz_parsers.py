@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["dibs"]):
     from dibs.sim.replay.trace import read_trace
     from dibs.sim.replay.workload import read_site
     from dibs.sim.scenario import read_scenario
-    from dibs.slurm import hostlist
+    from dibs.slurm import fitting, hostlist
     from dibs.slurm.batch.file_names import output_fields, reading_input
     from dibs.slurm.batch.job import remarks_on, request_of
     from dibs.slurm.batch.script import read_script
@@ -131,7 +131,10 @@ def batch_scripts(text):
     remarks_on(script, request := request_of(script, []))
     size = size_of(request)
     assert min(size.nodes, size.cpus, *size.tasks_on_nodes) > 0, size
-    runner_fields(request, size, "/")
+    if not request.has("nodefile") and "/" not in "".join(request.stated.values()):  # a file
+        fitted = fitting.fit(request, NODES)
+        assert 0 < fitted.size.cpus <= 8, fitted
+        runner_fields(fitted.request, fitted.size, "/")
 
 
 def steps(text):
@@ -180,6 +183,9 @@ def file_names(text):
     assert len(shlex.split(reading_input(request, True)[2])) == 3
 
 
+CARD = {"name": "A100", "memory": 2**36, "fault": None, "outsider": None, "drained": None}
+NODE = {"place": "worker", "shared_fs": True, "labels": {"net": "ib"}, "devices": [CARD] * 2}
+NODES = [NODE | {"name": name, "resources": {"cpu": "8", "memory": "8Gi"}} for name in ("n1", "n2")]
 SNAPSHOT = {
     "original": "/a",
     "commit": "0" * 40,
@@ -227,6 +233,7 @@ PARSERS = {
         "#!/bin/sh\r\n#SBATCH -a 0-9:2%3 -d afterok:1_2,singleton --signal=B:USR1@9 -b now+1hour",
         '#!/bin/sh\n#SBATCH -G3 --gpus-per-task=1 --export=A="1,2" -b 01/31T4:00pm\ncat <<E\nE\n',
         "#!/bin/sh\n#SBATCH --ntasks-per-gpu=2 --gpus-per-node=1 --tres-per-task=cpu=2 -O",
+        "#!/bin/sh\n#SBATCH -C ib&(a100|b) -w n[1-2] -x n3 --exclusive --mem=0 -c 9k -L a:2",
     ],
     steps: [
         "-N2 -n4 -c2 --exact -m cyclic -w n[1-2] -x n3 --gpus-per-task=1 -K1 -W5 -I3",

@@ -1,4 +1,4 @@
-"""Slurm's scripts and commands, translated for a dibs server. No other package knows Slurm."""
+"""Slurm's scripts and commands, translated for a dibs server."""
 
 # Each command's module, whose `main(arguments)` returns the exit code.
 COMMANDS = {

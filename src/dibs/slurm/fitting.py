@@ -208,7 +208,8 @@ class _Fitting:
         request, size = self.request, self.size
         if not self.nodes or self._holds(size.cpus):
             return
-        most = bisect_left(range(1, size.cpus), True, key=lambda cpus: not self._holds(cpus))
+        fewer = range(1, min(size.cpus, max(map(_cpus, self.nodes)) + 1))
+        most = bisect_left(fewer, True, key=lambda cpus: not self._holds(cpus))
         if not most:  # it has too many GPUs or nodes, and the server is to name that as the cause
             self.size = size._replace(cpus=1)
             return

@@ -56,7 +56,8 @@ def cluster(needs):
         # The one that joins first is each job's first node.
         Worker(lab, "n1", *offer, url=url, program=hosts[0].dibs).start(env=pin)
         moved = pin | {"PYTHONPATH": lab.folder / "elsewhere"}
-        Worker(lab, "n2", *offer, url=url, program=hosts[1].dibs).start(env=moved)
+        lab.second = Worker(lab, "n2", *offer, url=url, program=hosts[1].dibs).start(env=moved)
+        lab.revive_second = lambda: lab.second.start(env=moved)
         lab.hosts = hosts
         yield lab
 
@@ -119,11 +120,12 @@ def test_a_script_runs_once_and_its_tasks_run_on_both_nodes(lab):
     assert b"fed" in lab.log(number, rank=1)
 
 
-def test_a_step_outlasts_the_server_and_admits_no_stranger(lab):
+def test_a_step_outlasts_the_server_and_a_worker_and_admits_no_stranger(lab):
     task = "touch began$SLURM_PROCID; until [ -e gate ]; do sleep 0.1; done; echo done"
     number = sbatch(lab, f"srun sh -c '{task}' && srun touch again")
     exists(lab, "began0", "began1")
     lab.kill()
+    lab.second.kill()
     # What a runner with another job's secret would do, from the job's own second node.
     dial = """if True:
         import subprocess, sys
@@ -137,6 +139,7 @@ def test_a_step_outlasts_the_server_and_admits_no_stranger(lab):
     lab.open_gate()
     exists(lab, "again")
     lab.revive()
+    lab.revive_second()
     assert lab.wait(number)["status"] == "completed"
     assert lines(lab) == ["done", "done"]
 

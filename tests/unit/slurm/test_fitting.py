@@ -40,6 +40,7 @@ PLAIN = {"gpus": 0, "cpus": 1}
         ("-G a100_40g", {"gpus": "a100:1", "gpu_memory": "40GB"}, "with at least 40GB"),
         ("-G rtx2080ti:1", {"gpus": "2080:1"}, "is taken for NVIDIA GeForce RTX 2080 Ti"),
         ("-c 128", {"cpus": 64}, "64 CPUs on a node, in place of 128"),
+        ("-c 9999999999t", {"cpus": 64}, "64 CPUs on a node"),
         ("-c 32 --gres gpu:2080ti", {"gpus": "2080ti:1", "cpus": 16}, "16 CPUs"),
         ("-G 8", {"gpus": 4, "nodes": 2}, None),
         ("-n 100", {"cpus": 50, "nodes": 2}, None),
