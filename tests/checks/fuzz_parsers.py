@@ -5,6 +5,7 @@ It needs the extra `fuzz`. Other arguments go to libFuzzer:
     .venv/bin/python -m tests.checks.fuzz_parsers [PARSER ...] [-max_total_time=30]
 """
 
+import csv
 import io
 import json
 import math
@@ -20,10 +21,23 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["dibs"]):
+    from dibs.control.people.roster import read_roster
     from dibs.manifests.queues import as_yaml, manifest_of, read_manifests
-    from dibs.model import file_patterns, placeholders, start_times, units
+    from dibs.model import (
+        file_patterns,
+        frames,
+        job_results,
+        placeholders,
+        start_times,
+        streams,
+        sweep_table,
+        terminal_lines,
+        units,
+    )
     from dibs.model.errors import DibsError
+    from dibs.model.failure_causes import cause_id
     from dibs.model.job_numbers import read_number
+    from dibs.node.error_lines.choice import error_line_in
     from dibs.sim.replay.trace import read_trace
     from dibs.sim.replay.workload import read_site
     from dibs.sim.scenario import read_scenario
@@ -42,6 +56,7 @@ with atheris.instrument_imports(include=["dibs"]):
     from dibs.slurm.runner_plan import runner_fields
     from dibs.slurm.size import size_of
     from dibs.snapshots.manifest import read_manifest
+    from dibs.terminal_modes import TerminalModes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NOW = 1_806_190_000.0  # some hours before Europe's clocks go forward
@@ -116,9 +131,73 @@ def templates(text):
         assert shlex.split(placeholders.fill_shell(line, values)) == ["run", value]
 
 
-def snapshots(text):
+def results(raw):
+    """What is kept is strict JSON, and each of its keys is a column that sorts and is written."""
+    result, problem = job_results.parse_result(raw)
+    if result is None:
+        assert problem.encode()
+        return
+    strict = json.dumps(result, allow_nan=False, ensure_ascii=False).encode()
+    assert job_results.parse_result(strict) == (result, None)
+    flat = job_results.flattened(result)
+    rows = [sweep_table.TableRow("a", None, "completed", 1, 0, None, None, {"lr": "1"}, flat)] * 2
+    table = sweep_table.columns_of(rows)
+    assert len({column.name for column in table}) == len(flat) + 1
+    for column in table:
+        keys = sweep_table.sort_keys(table, column.name)
+        assert keys == [(column, False)], keys
+        sweep_table.sorted_rows(rows, keys)
+    written = sweep_table.table_csv(table, rows).encode().decode("utf-8-sig")
+    assert len({*map(len, csv.reader(io.StringIO(written, newline="")))}) == 1
+
+
+def error_lines(raw):
+    for exit_code in (1, 2, None):
+        if found := error_line_in(raw, exit_code):
+            assert found.text, found
+            assert found.text.isprintable(), found
+            cause_id(found.text)
+
+
+def rosters(text):
+    roster = read_roster(text, "file")
+    assert len({person.name.casefold() for person in roster.people}) == len(roster.people) > 0
+    for person in roster.people:
+        assert person.name.isprintable(), person
+        assert all(0 <= (budget.limit or 0) <= 1e12 for budget in person.budgets), person
+    roster.problems.refuse_any()
+
+
+def terminals(raw):
+    """Output gives the same modes wherever it is cut, and what sets or undoes them does so."""
+
+    def modes_after(*chunks):
+        modes = TerminalModes()
+        for chunk in chunks:
+            modes.follow(chunk)
+        return modes
+
+    pieces, whole = [raw[at : at + 3] for at in range(0, len(raw), 3)], modes_after(raw)
+    assert modes_after(*pieces).to_set() == whole.to_set()
+    assert modes_after(whole.to_set()).is_full_screen == whole.is_full_screen
+    assert not modes_after(raw, whole.to_undo()).is_full_screen
+    for chunks in ([raw], pieces):
+        lines = list(terminal_lines.shown_lines(chunks))
+        assert len(lines) <= raw.count(b"\n") + 1
+        assert not any(set("\r\n\x1b") & set(terminal_lines.plain_text(line)) for line in lines)
+
+
+def stream_frames(raw):
+    frame = frames.handler_frame(raw[0] if raw else 0, raw[1:])
+    if frame.channel is frames.Channel.RESIZE:
+        assert all(0 < cells < 2**16 for cells in streams.size_in(frame))
+    else:
+        frame.json()
+
+
+def snapshots(raw):
     """Each entry of a manifest that is taken, and the end of each link, is inside the tree."""
-    manifest = read_manifest(text.encode())
+    manifest = read_manifest(raw)
     assert read_manifest(manifest.encode()) == manifest
     entries = (*manifest.files, *manifest.links, *manifest.left_out)
     ends = [os.path.join(os.path.dirname(path), target) for path, target in manifest.links]
@@ -206,12 +285,46 @@ items:
     guarantee: {resource: {CPU: 500m}}
     affinity: {nodeGroupAffinity: {requiredDuringSchedulingIgnoredDuringExecution: [fast]}}
 """
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n    assert x\n'
+TORCHRUN = """torch.distributed.elastic.multiprocessing.errors.ChildFailedError:
+============================================================
+Root Cause (first observed failure):
+  rank      : 1 (local_rank: 1)
+  exitcode  : -9 (pid: 7)
+  traceback : Signal 9 (SIGKILL) received by PID 7
+============================================================
+"""
+# These get bytes, as they do in dibs. The others get text.
+OF_BYTES = {results, error_lines, terminals, stream_frames, snapshots}
 # Each with inputs to start from.
 PARSERS = {
     quantities: ["500m", "1.5", "16Gi", "16 GB", "1e3", "-0", "8Ei"],
     durations: ["90s", "1d 2h30m", "02:30:00", "2-00:00:00", ".5", "3650d"],
     manifests: [(EXAMPLES / "two-teams.yaml").read_text(), ODD_MANIFEST],
     snapshots: [json.dumps(SNAPSHOT)],
+    results: [
+        '{"loss": 0.25, "val": {"top": [1, NaN], "lr": "=1"}, "val.top": -1e999, "": null}',
+        '{"lr": 1, "result.lr": true, "-a": "\\ud800", "status": {"a,b": 12345678901234567890}}',
+    ],
+    error_lines: [
+        f"{TRACEBACK}AssertionError\n\nDuring handling of the above exception, another exception "
+        f"occurred:\n\n{TRACEBACK}OSError: /a/b.csv:\n  0x7f 3 GiB\n",
+        f"[rank0]: {TRACEBACK}[rank0]: RuntimeError: NCCL error\n{TRACEBACK}{TORCHRUN}",
+        "  + Exception Group Traceback (most recent call last):\n  | ExceptionGroup: a\n"
+        "  +-+---------------- 1 ----------------\n    | KeyError: 'b'\n",
+        "Error executing job with overrides: []\nbad key\n\n"
+        "Set the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n",
+        " 10%|#  | 1/9 [00:01<00:08, 1it/s]\r\x1b[31mERROR\x1b[m no\nsh: 1: a: not found\nKilled\n",
+    ],
+    rosters: [
+        "name,role,team,unix_user,gpu_hours,per,action\nada,lead,a,ada,1.5,week,warn\nbob,,none\n",
+        '\ufeffLab\r\nUsername;Name;Budget (USD per day)\r\nada;"A; L";$1.000,50\r\nTotal;;9\r\n',
+    ],
+    terminals: [
+        "\x1b[?1049;1000h\x1b[?25l\x1b[1;20r\x1b=\x1b[>1u\x1b[2 q\x1b(0a\x1b[?1049l",
+        "a\r\x1b[31mb\r\n\x1b[2A\x1b[2Kc\x1b[G\x1b]0;title\x07\b\b\b\b\b\b\b\bd\n",
+    ],
+    stream_frames: ["\x04[24, 80]", '\x05{"exit_code": [0]}'],
     scenarios: [(EXAMPLES / "two-teams.scenario.yaml").read_text()],
     clusters: [(EXAMPLES / "lab-cluster.yaml").read_text()],
     traces: [
@@ -251,7 +364,7 @@ PARSERS = {
 def fuzz(parser, arguments):
     def one(data):
         with suppress(DibsError):
-            parser(data.decode(errors="replace"))
+            parser(data if parser in OF_BYTES else data.decode(errors="replace"))
 
     atheris.Setup([sys.argv[0], *arguments], one)
     atheris.Fuzz()

@@ -208,6 +208,7 @@ RANK = "[rank0]: ", "[rank1]: "
             traceback("KeyError: 1", outermost="load") + "step 1\nError: no data\n" + summary(1),
             "Error: no data",
         ),
+        ("step 5\n" + OVERRIDES + HYDRA, "exit code 1, after: step 5"),
         (summary(3), "a process of torchrun failed, and did not say why"),
         (traceback(CLOSED, RANK[1]) + summary(1), CLOSED),
         (traceback(CLOSED) + summary(1), CLOSED),

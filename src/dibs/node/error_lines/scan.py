@@ -296,7 +296,8 @@ class Scan:
                 return
             if line.strip() and not line.startswith((" ", "\t")):
                 paragraph.insert(0, line)
-        if process.exception not in self.mentions[-1:] or not process.last_traceback.is_uncaught:
+        is_told = process.exception in self.mentions[-1:] and process.last_traceback.is_uncaught
+        if paragraph and not is_told:
             self.mentions.append(Mention(" ".join(paragraph), Wording.EXCEPTION, source, True))
 
 
