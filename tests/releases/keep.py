@@ -14,6 +14,7 @@ from dibs.control.people import users
 from dibs.control.policy import approval_rules, budgets, server_settings
 from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
+from dibs.model.backend_messages import ErrorLine
 from dibs.model.notifications import Destination
 from dibs.store.schema import REVISION
 from dibs.store.sqlite.files import copy_database
@@ -71,9 +72,18 @@ def _fill(rig):
     options = {"cwd": "/", "queue": "vision", "env": {"GREETING": "grüß {lr}"}}
     command = ["sh", "-c", 'echo "$GREETING"']
     group, ids = rig.sweep(user, command, sweep={"lr": [1, 2]}, gpus=1, max_parallel=1, **options)
-    for job, code in zip(ids, (0, 3), strict=True):
+    ends = [{"result": b'{"loss": 0.25, "val": {"top": NaN}}'}]
+    ends += [{"exit_code": 3, "error_line": ErrorLine("KeyError: 'größe'", is_fatal=True)}]
+    for job, facts in zip(ids, ends, strict=True):
         rig.wait(600)
-        rig.end(job, exit_code=code)
+        rig.end(job, **facts)
+    ids.append(rig.submit(user, gpus=0.25, **options))
+    rig.wait(600)
+    rig.end(ids[-1])
+    batch = {"script": "echo grüß\n", "annotations": {"slurm.account": "lab"}, "hold": True}
+    batch |= {"output": "{name}-{group_number}_{index}.out", "after_failed": [ids[1]]}
+    batch |= {"time_limit": "1h", "warn_signal": "USR1", "warn_before": "2m", "name": "batch"}
+    ids += rig.sweep(user, ["sh", "{script}"], array="4,9", cwd="/", **batch)[1]
     ids.append(rig.submit(user, after=[group], **options))
     ids.append(rig.submit(user, requires_approval=True, **options))
     rig.run(approvals.reject, rig.job(ids[-1]).approval_id, "not now")

@@ -294,7 +294,7 @@ class JobRecord(Struct, kw_only=True):
     team: str | None = None
     approval_id: int | None = None
     group_id: str | None = None
-    group_number: int | None = None  # None too in a group from before groups had numbers
+    group_number: int | None = None
     array_index: int | None = None  # only with a `group_number`
     awaits: tuple[Dependency, ...] = ()  # those of `spec.after` that are not yet met
     # The name under which `awaits` is stored, if the job shares it with others of its group.

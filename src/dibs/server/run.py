@@ -62,6 +62,7 @@ from dibs.server.storage.home_binding import (
     has_files,
     refuse_unknown_jobs,
 )
+from dibs.server.storage.old_failures import read_old_failures
 from dibs.server.storage.upkeep import Storage
 from dibs.store import Store
 from dibs.store.database import Database
@@ -261,6 +262,7 @@ async def _serve(
     if options.team_socket:
         service.people.open_to_team = server.open_to_team
     sampling = asyncio.create_task(service.dashboard.gpu_history.keep())
+    catching_up = asyncio.create_task(read_old_failures(loop))
     tidying = asyncio.create_task(upkeep(loop))
     keeping_trees = asyncio.create_task(service.snapshots.keep())
     expiring_logs = asyncio.create_task(service.log_retention.keep())
@@ -268,6 +270,7 @@ async def _serve(
     await server.serve(listeners)
     trimming.cancel()
     expiring_logs.cancel()
+    catching_up.cancel()
     tidying.cancel()
     keeping_trees.cancel()
     sampling.cancel()

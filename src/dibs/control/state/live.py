@@ -113,6 +113,8 @@ class State:
         self.unerased: dict[str, int] = self._meta.get("unerased", {})
         # The job, host and home of each attempt that another server's keepers have, by handle.
         self.foreign_attempts: dict[str, dict[str, str]] = self._meta.get("elsewhere", {})
+        # The jobs that failed under the first release, whose logs are yet to be read for the cause.
+        self.unread_failures: list[str] = self._meta.get("unread_failures", [])
         self.stored_settings = restore_settings(self._meta.get("settings", {}))
         # The defaults that this database was made under, where a later release has others.
         self.kept_defaults: dict[str, Any] = self._meta.get("kept_defaults", {})

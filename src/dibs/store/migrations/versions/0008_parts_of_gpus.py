@@ -1,5 +1,7 @@
 """Usage counts parts of GPUs, and the time for which they idled. Groups have numbers."""
 
+import json
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -10,6 +12,8 @@ revision = "0008"
 down_revision = "0007"
 
 _AT_A_TIME = 1000
+_MOST_FAILURES_READ = 1000
+_META = sa.table("meta", sa.column("key", sa.Text), sa.column("value", sa.Text))
 
 
 def upgrade() -> None:
@@ -29,8 +33,37 @@ def upgrade() -> None:
             sqlite_where=is_set,
             postgresql_where=is_set,
         )
-    _add_search_words()
+    _fill_in_jobs(_number_groups())
     _add_dependency_lists()
+    _list_failures()
+
+
+def _number_groups() -> dict[str, int]:
+    """Returns a number for each group. They follow all that jobs have had, and are used up."""
+    connection, is_last = op.get_bind(), _META.c.key == "last_job_number"
+    groups = sa.text(
+        "SELECT group_id, MAX(number) FROM"
+        " (SELECT number, group_id FROM jobs UNION ALL SELECT number, group_id FROM tombstones) j"
+        " GROUP BY group_id ORDER BY MIN(number)"
+    )
+    rows = connection.execute(groups).all()  # the jobs without a group are one row too
+    noted = connection.scalar(sa.select(_META.c.value).where(is_last))
+    last = max([int(noted or 0), *(highest for _, highest in rows)])
+    ids = (group for group, _ in rows if group)
+    numbers = {group: number for number, group in enumerate(ids, last + 1)}
+    if numbers:
+        op.execute(_META.delete().where(is_last))
+        op.execute(_META.insert().values(key="last_job_number", value=str(last + len(numbers))))
+        update = sa.text("UPDATE tombstones SET group_number = :number WHERE group_id = :id")
+        connection.execute(update, [{"id": group, "number": n} for group, n in numbers.items()])
+    return numbers
+
+
+def _list_failures() -> None:
+    """Lists the latest failed jobs for the server, which knows where their logs are."""
+    latest = "SELECT id FROM jobs WHERE status = 'failed' ORDER BY number DESC LIMIT :most"
+    if ids := op.get_bind().scalars(sa.text(latest), {"most": _MOST_FAILURES_READ}).all():
+        op.execute(_META.insert().values(key="unread_failures", value=json.dumps(ids)))
 
 
 def _add_dependency_lists() -> None:
@@ -44,19 +77,27 @@ def _add_dependency_lists() -> None:
     )
 
 
-def _add_search_words() -> None:
-    """Adds the text by which jobs are searched, and fills it in for those that are stored."""
+def _fill_in_jobs(group_numbers: dict[str, int]) -> None:
+    """Adds the text by which jobs are searched, and gives stored jobs that and their numbers."""
     names = "public_words", "private_words"
     for name in names:
         op.add_column("jobs", sa.Column(name, sa.Text, nullable=False, server_default=""))
     number = sa.column("number", sa.BigInteger)
-    texts = (sa.column(name, sa.Text) for name in ("spec", "status", "error", *names))
-    jobs = sa.table("jobs", number, *texts)
+    texts = (sa.column(name, sa.Text) for name in ("spec", "status", "error", "group_id", *names))
+    numbers = (sa.column(name, sa.BigInteger) for name in ("group_number", "array_index"))
+    jobs = sa.table("jobs", number, *texts, *numbers)
     failure = sa.case((jobs.c.status == "failed", jobs.c.error))
-    specs = sa.select(number, jobs.c.spec, failure).order_by(number).limit(_AT_A_TIME)
+    specs = (
+        sa.select(number, jobs.c.spec, failure, jobs.c.group_id).order_by(number).limit(_AT_A_TIME)
+    )
     update = jobs.update().where(number == sa.bindparam("job"))
     connection, last = op.get_bind(), 0
     while rows := connection.execute(specs.where(number > last)).all():
-        words = [{"job": job, **search_columns(spec_from(spec), why)} for job, spec, why in rows]
-        connection.execute(update, words)
+        filled = []
+        for job, stored, why, group in rows:
+            spec = spec_from(stored)
+            index = spec.point.array_index if group and spec.point else None
+            place = {"group_number": group_numbers.get(group), "array_index": index}
+            filled.append({"job": job, **place, **search_columns(spec, why)})
+        connection.execute(update, filled)
         last = rows[-1].number
