@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import click
@@ -21,6 +22,16 @@ _CONFIG_SUFFIXES = (".json", ".toml", ".env")
 # These are compiled only when there is a script.
 _HAS_DIRECTIVES = r"(?m)^[ \t]*#SBATCH\b"
 _SPEAKS_SLURM = r"(?m)^[ \t]*#SBATCH\b|^#(PBS|BSUB) |\$\{?SLURM_|^[ \t]*srun "
+_PLACEHOLDERS = {
+    "j": "number",
+    "J": "number",
+    "A": "group_number",
+    "a": "index",
+    "x": "name",
+    "u": "user",
+    "N": "node",
+}
+_FILE_SYMBOL = rf"%[0-9]*([{''.join(_PLACEHOLDERS)}])"
 
 
 class ScriptCall(NamedTuple):
@@ -91,6 +102,41 @@ def remark_on_unread_directives(command: Sequence[str], script: str | None) -> N
                 f"`{how} {path}` reads them"
             )
             return
+
+
+def number_of(body: dict[str, Any], reply: dict[str, Any]) -> int | None:
+    """Returns the number of a batch script's job or array, since Slurm's commands take no id."""
+    if "runner" not in body or not reply["success"]:
+        return None
+    number: int | None = reply["group_number" if "array" in body or "sweep" in body else "number"]
+    return number
+
+
+def advice_on_option(unknown: str, words: Sequence[str]) -> str | None:
+    """Returns advice if an option that dibs lacks is `sbatch`'s, and no command's own."""
+    from dibs.slurm.batch.own_names import advice_on
+
+    at = next((n for n, word in enumerate(words) if word.startswith(unknown)), 0)
+    # A word that follows no option begins a command whose `--` was left out.
+    pairs = pairwise(["", *words[:at]])
+    in_command = any(word[:1] != "-" and before[:1] != "-" for before, word in pairs)
+    return None if in_command else advice_on(unknown)
+
+
+def remark_on_percent_signs(options: dict[str, Any]) -> None:
+    """Says so if a file's name has Slurm's symbols, with which all jobs would share that file."""
+    for option in ("output", "error"):
+        if found := options[option] and re.search(_FILE_SYMBOL, options[option]):
+            say(
+                f"--{option} takes {found[0]} as it is, since only sbatch fills that in; "
+                f"write {{{_PLACEHOLDERS[found[1]]}}}"
+            )
+
+
+def refuse_missing_script(word: str) -> None:
+    """Raises if a word is named like a script and is none, so that it is not taken for a config."""
+    if word.endswith(_SUFFIXES) and not os.path.isdir(word):
+        text_of(read_file(word))
 
 
 def _script(path: str) -> str:

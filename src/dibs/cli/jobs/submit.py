@@ -71,6 +71,7 @@ class _TakesCommand(click.Command):
         if "--" in args:
             dashes = args.index("--")
             args, ctx.meta[_AFTER_DASHES] = args[:dashes], args[dashes + 1 :]
+        typed = list(args)  # the parser uses up `args`
         is_like_docker = not {"-it", "-ti"}.isdisjoint(args)
         try:
             return super().parse_args(ctx, args)
@@ -81,6 +82,8 @@ class _TakesCommand(click.Command):
         except click.NoSuchOption as error:
             if error.option_name in ("--sweep", "--array", "--max-parallel"):
                 ctx.fail(f"`dibs run` follows one job; give {error.option_name} to `dibs submit`")
+            if advice := batch_scripts.advice_on_option(error.option_name, typed):
+                ctx.fail(advice)
             if _AFTER_DASHES in ctx.meta:
                 raise
             hint = did_you_mean(error.option_name, set(error.possibilities or ()) - {"--help"})
@@ -130,10 +133,13 @@ def submit(
         body = kept_apart(body, say)
     with _with_origin(connection, body, snapshot) as source:
         reply = _send(connection, *source)
+    number = batch_scripts.number_of(body, reply)
     if parsable:
-        _print_id(reply)
+        _print_id(reply, number)
     else:
         _report(connection, reply, as_json)
+        if number and not (as_json or reply["dry_run"]):
+            line(f"Its number, for squeue and scancel, is {number}.")
     if not body.get("interactive"):
         _remark_on_ignored_input()
     elif reply["job_id"]:
@@ -250,6 +256,7 @@ def _submission(
     connection: Connection, words: tuple[str, ...], shell: bool, options: dict[str, Any]
 ) -> dict[str, Any]:
     context = click.get_current_context()
+    batch_scripts.remark_on_percent_signs(options)
     if script := context.meta[_SCRIPT]:
         portable = bool(context.params["snapshot"] or options["label"] or options["target"])
         own = stated_options(options)
@@ -265,6 +272,8 @@ def _submission(
         )
     if command and words:
         raise click.UsageError(f"{quote(words[0])} stands before --, where only options may")
+    if words:
+        batch_scripts.refuse_missing_script(words[0])
     if len(words) > 1:
         raise click.UsageError(f"put -- before a command, as in: -- {words[0]} {words[1]} ...")
     if options["script"] is not None and not words:
@@ -375,11 +384,11 @@ def _send(
     return reply
 
 
-def _print_id(reply: dict[str, Any]) -> None:
+def _print_id(reply: dict[str, Any], number: int | None) -> None:
     """Prints only the id, for `$(...)`. All else goes to standard error."""
     if not reply["success"]:
         raise Invalid(reply["error"])
-    line(reply["group_id"] or reply["job_id"])
+    line(str(number or reply["group_id"] or reply["job_id"]))
     if reply["status"] == "cancelled":
         raise Invalid(f"{reply['job_id']} was {reply['reason']}")
     say(*reply["warnings"])
