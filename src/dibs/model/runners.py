@@ -15,6 +15,8 @@ LOG_VARIABLE = "DIBS_RUNNER_LOG"
 TOKEN_VARIABLE, SERVER_VARIABLE = "DIBS_JOB_TOKEN", "DIBS_JOB_SERVER"
 # The runner moves those two out of the variables, into this file of its folder, as a JSON list.
 ACCESS_FILE = "server.json"
+# In its folder too: a link to the copy of the job's script, if it has one.
+SCRIPT_LINK = "script"
 
 # A keeper sends this to the runner as a stop begins, and no other signal before the kill. It has
 # no name, so it cannot be a job's stop signal or its warning. Linux's last signal is 64.

@@ -10,6 +10,7 @@ from dibs.model.runners import (
     FACTS_VARIABLE,
     FOLDER_VARIABLE,
     LOG_VARIABLE,
+    SCRIPT_LINK,
     STOP_NOTICE,
     TOKEN_VARIABLE,
 )
@@ -35,6 +36,7 @@ def runner_orders(runner: Sequence[str]) -> RunnerOrders:
         "installation": installation,
         "folder_variable": FOLDER_VARIABLE,
         "log_variable": LOG_VARIABLE,
+        "script_link": SCRIPT_LINK,
         "secret_variables": [FACTS_VARIABLE, TOKEN_VARIABLE],
         "stop_notice": STOP_NOTICE,
     }

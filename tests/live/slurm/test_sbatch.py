@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from datetime import datetime
 
 import pytest
@@ -199,3 +200,61 @@ def test_install_says_what_is_left_to_do(idle):
     done = idle.dibs("slurm", "install", "bin", env={"PATH": f"{real}:{idle.work}/bin"})
     assert f"your PATH finds {real}/sbatch first" in done.stderr
     assert os.access(idle.work / "bin/squeue", os.X_OK)
+
+
+def test_the_file_of_a_script_that_was_stopped_ends_with_the_cause(lab):
+    saves = "trap 'echo saved; exit' TERM; touch saves.on; sleep 600 & wait"
+    cancelled = int(sbatch(lab, "--parsable", "-o", "cancelled", f"--wrap={saves}").stdout)
+    eventually((lab.work / "saves.on").exists)
+    lab.cancel(cancelled)
+    lab.wait(cancelled)
+    stopped = "dibs: the job was stopped at [-0-9T:]+"
+    assert re.search(f"saved\n{stopped}; .*\n$", (lab.work / "cancelled").read_text())
+    name = write(lab, "late.sh", "#SBATCH -o late", "sleep 600")
+    lab.dibs("run", "--time-limit", "0.5s", name, code=None)
+    assert re.search(f"{stopped} due to time limit\n$", (lab.work / "late").read_text())
+
+
+def test_a_job_reads_its_own_script_and_which_gpus_it_has(lab):
+    name = write(
+        lab,
+        "keeps.sh",
+        "#SBATCH --gres=gpu:v100:2",
+        "scontrol write batch_script $SLURM_JOB_ID kept.sh",
+        "scontrol write batch_script $SLURM_JOB_ID - | cmp - keeps.sh",
+        "scontrol write batch_script 99999 2>&1",
+        "scontrol show job $SLURM_JOB_ID | grep -c IDX",
+        "scontrol show job -d $SLURM_JOB_ID | grep -o ' GRES=.*'",
+    )
+    number = lab.dibs("submit", "--parsable", name).stdout.strip()
+    assert lab.output(number).splitlines() == [
+        f"batch script for job {number} written to kept.sh",
+        "scontrol: error: dibs gives a batch script only to the job that runs it",
+        "0",
+        " GRES=gpu:v100:2(IDX:2-3)",
+    ]
+    assert (lab.work / "kept.sh").read_text() == (lab.work / name).read_text()
+
+
+def test_dibs_submit_gives_a_script_a_number_that_sbatch_takes(lab):
+    name = write(lab, "first.sh", "#SBATCH -H -a 1-2", "true")
+    number = int(lab.dibs("submit", "--parsable", name).stdout)
+    follower = int(sbatch(lab, "--parsable", f"-dafterok:{number}", "--wrap=:").stdout)
+    assert lab.job(follower)["after"] == [lab.job(f"{number}_1")["group_id"]]
+    done = lab.dibs("submit", "-o", "%x-%j.out", name)
+    assert f"Its number, for squeue and scancel, is {follower + 1}." in done.stdout
+    assert "takes %x as it is, since only sbatch fills that in; write {name}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "said"),
+    [
+        ("--gres=gpu:1 job.sh", 2, "--gres is an option of sbatch: write --gpus here"),
+        ("-n mine -p gpu -- true", 2, "-p is an option of sbatch: write --queue here"),
+        ("--qos high job.sh", 2, "use sbatch, or an #SBATCH line"),
+        ("python train.py --time 5", 2, "a job's own options go after --"),
+        ("missing.sh argument", 1, "missing.sh: No such file"),
+    ],
+)
+def test_dibs_submit_names_a_slurm_users_slip(lab, words, code, said):
+    assert said in lab.dibs("submit", *words.split(), code=code).stderr

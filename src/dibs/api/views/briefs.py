@@ -35,6 +35,7 @@ class AttemptBrief(Struct, kw_only=True, omit_defaults=True):
     out_of_memory: bool = False
     peak_memory: int | None = None
     cpu_seconds: float | None = None
+    gpus: list[tuple[int, ...]] = []  # the indices of each replica's; only with `details`
 
 
 class JobBrief(Struct, kw_only=True, omit_defaults=True):
@@ -124,6 +125,8 @@ class BriefMaker:
         )
         if is_readable and job.error and job.error.startswith(_CANCELLED_BY):
             brief.cancelled_by = job.error.removeprefix(_CANCELLED_BY)
+        if running and self._details:
+            brief.attempts[-1].gpus = [replica.gpus for replica in running.parts]
         if is_readable and self._details:
             self._add_details(brief, job)
         return brief

@@ -69,6 +69,7 @@ class RunnerOrders(TypedDict):
     installation: str  # the folder that it imports dibs from
     folder_variable: str
     log_variable: str
+    script_link: str  # the name, in its folder, of a link to the job's script
     secret_variables: list[str]  # which it alone gets, and no command beside the job
     stop_notice: int
 

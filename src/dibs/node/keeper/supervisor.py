@@ -67,6 +67,7 @@ class Supervisor:
         self._errors: OutputPipe | None = None  # if standard error goes to a file of its own
         self._log_only: OutputPipe | None = None  # for what a runner keeps out of those files
         self._warning = LimitWarning(order["options"])
+        self._stop_note: str | None = None  # the last line of its files
 
     def run(self) -> RunStatus:
         """Runs the attempt until none of its processes is left, and returns its result."""
@@ -140,6 +141,7 @@ class Supervisor:
                     self._files.say(str(error))
                 raise
             self._watch(output, log)
+            self._stop_note = self._describe_stop()
             leftovers = self._stop_processes(output)
         if "memory_stop" in self._status:
             log.say("the job was stopped for its memory; `dibs show` has the figures")
@@ -148,11 +150,29 @@ class Supervisor:
         if leftovers:
             self._report_leftovers(leftovers, log)
 
+    def _describe_stop(self) -> str | None:
+        """Returns what a batch script's output should end with, if the script is being stopped.
+
+        Its file is all that its owner reads. Any other job's file may be data, and gets no line.
+        """
+        if "ended_by_itself" in self._status or not self._order.get("runner"):
+            return None
+        stopped = f"the job was stopped at {time.strftime('%Y-%m-%dT%H:%M:%S')}"
+        if "timed_out" in self._status:
+            return f"{stopped} due to time limit"
+        cause = " for its memory" if self._memory.stop else ""
+        return f"{stopped}{cause}; `dibs show` says more"
+
+    def _note_stop_in(self, files: OutputFiles) -> None:
+        if self._stop_note:
+            files.say(self._stop_note)
+
     def _open_files(self, log: Log, stack: ExitStack) -> bool:
         """Opens the job's `output` and `error` files. Returns False if it is stopped first."""
         append = self._order["options"]["append_output"]
         self._files = files = OutputFiles(self._order, append, self._account, log, self._signals)
         stack.callback(files.close)
+        stack.callback(self._note_stop_in, files)  # which comes after the pipes have been emptied
         self._tree.leave_out(files.pids)
         return files.await_opening(self._is_called_off) and not self._lease.must_stop()
 
@@ -264,7 +284,9 @@ class Supervisor:
             else:
                 self._hook.path = None
             if runner := order.get("runner"):
-                env[runner["folder_variable"]] = self._private_folder()
+                env[runner["folder_variable"]] = folder = self._private_folder()
+                if script := order.get("script"):
+                    os.symlink(script[0], os.path.join(folder, runner["script_link"]))
         if script := order.get("script"):
             self._write_script(*script)
         return env

@@ -10,10 +10,10 @@ from dibs.slurm.queries.cluster import Partition, SlurmNode
 from dibs.slurm.queries.fetching import RECENT_SECONDS
 from dibs.slurm.queries.job_fields import NULL, may_requeue, sharing
 from dibs.slurm.queries.jobs import SlurmJob, resource_list, unix_ids
-from dibs.slurm.queries.notation import host_list, long_duration, size, timestamp
+from dibs.slurm.queries.notation import host_list, index_list, long_duration, size, timestamp
 
 
-def job_record(job: SlurmJob) -> list[str]:
+def job_record(job: SlurmJob, details: bool) -> list[str]:
     brief, in_array = job.brief, ""
     uid, gid, group = unix_ids(brief["user"])
     if job.array_number:
@@ -41,6 +41,7 @@ def job_record(job: SlurmJob) -> list[str]:
         f"TRES={resource_list(job.resources().items())}",
         f"Socks/Node=* NtasksPerN:B:S:C={job.count(annotations.NTASKS_PER_NODE) or 0}:0:*:* "
         "CoreSpec=*",
+        *(_shares(job) if details and job.is_unfinished else ()),
         f"MinCPUsNode={job.cpus_per_node} MinMemoryNode={size(job.mebibytes)} MinTmpDiskNode=0",
         f"Features={job.note(annotations.CONSTRAINT) or NULL} DelayBoot=00:00:00",
         f"OverSubscribe={sharing(job)} Contiguous=0 Licenses={NULL} Network={NULL}",
@@ -54,6 +55,19 @@ def job_record(job: SlurmJob) -> list[str]:
         f"DibsId={brief['job_id']}" if not job.is_folded else None,
     ]
     return [str(line) for line in lines if line]
+
+
+def _shares(job: SlurmJob) -> list[str]:
+    """Returns the lines of `--details`, which say which GPUs a running job has on each node."""
+    if not (gpus := job.run.get("gpus")):
+        return []
+    kind = ":".join(filter(None, ["gpu", job.brief.get("gpu_model")]))
+    total = sum(map(len, gpus))
+    lines = [f"JOB_GRES={f'{kind}:{total}' if total else NULL}"]
+    for host, own in zip(job.hosts, gpus, strict=False):
+        gres = f"{kind}:{len(own)}(IDX:{index_list(sorted(own))})" if own else ""
+        lines.append(f"  Nodes={host} CPU_IDs=N/A Mem={job.mebibytes} GRES={gres}")
+    return lines
 
 
 def node_record(node: SlurmNode, partitions: Sequence[Partition]) -> list[str]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from dibs.model.errors import Invalid
+from dibs.model.runners import FOLDER_VARIABLE, SCRIPT_LINK
 from dibs.model.text import printable
 from dibs.slurm import console
 from dibs.slurm.hostlist import compress_hosts, expand_hosts, sorted_hosts
@@ -21,6 +22,7 @@ Commands:
   show hostnames [LIST], show hostlist|hostlistsorted NAMES
   hold|release|requeue JOB...
   update JobId=JOB|NodeName=NODE|PartitionName=NAME KEY=VALUE...
+  write batch_script JOB [FILE], in that job
   ping, version""",
     f"-a --all, -d --details, -h --help, --hide, -o --oneliner, -Q --quiet, {ONE_CLUSTER}",
     {
@@ -34,7 +36,6 @@ _NOT_SUPPORTED = {
     "suspend resume": "a suspended job would keep its GPUs' memory; requeue it",
     "top": "`dibs edit JOB --before OTHER` changes the order of your jobs",
     "create delete": "see `dibs queue`, `dibs node` and `dibs book`",
-    "write": "dibs shows nobody a job's script",
     """abort cancel_reboot cluster completing errnumstr listpids notify pidinfo reboot reconfigure
     setdebug setdebugflags shutdown takeover token wait_job""": "dibs has nothing like it",
 }
@@ -63,7 +64,7 @@ def main(words: list[str]) -> int:
 
 def _run(arguments: Arguments, word: str, *words: str) -> int:
     refused = {name: why for names, why in _NOT_SUPPORTED.items() for name in names.split()}
-    command = _meant(word, ("show", "ping", "version", "help", *_CHANGES, *refused))
+    command = _meant(word, ("show", "write", "ping", "version", "help", *_CHANGES, *refused))
     if command is None:
         raise Complaint(f"invalid keyword: {word}")
     if command in refused:
@@ -74,6 +75,8 @@ def _run(arguments: Arguments, word: str, *words: str) -> int:
         return _ping()
     if not words:
         raise Complaint(f"too few arguments for keyword:{word}")
+    if command == "write":
+        return _write(*words)
     if command == "show":
         entity, _, name = words[0].partition("=")
         return _show(arguments, entity, [name, *words[1:]] if name else words[1:])
@@ -86,6 +89,29 @@ def _meant(word: str, names: Sequence[str]) -> str | None:
     """Returns the name that is this word, or else the first that starts with it, in any case."""
     starting = [name for name in names if word and name.startswith(word.lower())]
     return word.lower() if word.lower() in starting else next(iter(starting), None)
+
+
+def _write(entity: str, *words: str) -> int:
+    """Writes the script of the job that this runs in, from its node's copy."""
+    if not _meant(entity, ("batch_script",)):
+        raise Invalid(f"write {printable(entity)} is not supported: only batch_script is")
+    if len(words) not in (1, 2):
+        raise Complaint(f"too {'many' if words else 'few'} arguments for keyword:write")
+    job, env = words[0], os.environ
+    in_array = f"{env.get('SLURM_ARRAY_JOB_ID')}_{env.get('SLURM_ARRAY_TASK_ID')}"
+    is_own = job in (env.get("SLURM_JOB_ID"), env.get("SLURM_ARRAY_JOB_ID"), in_array)
+    copy = os.path.join(env.get(FOLDER_VARIABLE, os.devnull), SCRIPT_LINK)
+    if not (is_own and os.path.exists(copy)):
+        raise Invalid("dibs gives a batch script only to the job that runs it")
+    with open(copy, "rb") as file:
+        script = file.read()
+    if (path := words[1] if words[1:] else f"slurm-{job}.sh") == "-":
+        sys.stdout.buffer.write(script)
+        return 0
+    with open(path, "wb") as file:
+        file.write(script)
+    print(f"batch script for job {job} written to {printable(path)}")
+    return 0
 
 
 def _ping() -> int:
@@ -162,7 +188,8 @@ def _show_jobs(arguments: Arguments, name: str | None) -> int:
         raise missing
     if not found:
         print("No jobs in the system")
-    _print(arguments, map(records.job_record, sorted(jobs.folded(found), key=lambda j: j.number)))
+    shown = sorted(jobs.folded(found), key=lambda job: job.number)
+    _print(arguments, (records.job_record(job, arguments.has("details")) for job in shown))
     return 0
 
 
