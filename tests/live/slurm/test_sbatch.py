@@ -258,3 +258,11 @@ def test_dibs_submit_gives_a_script_a_number_that_sbatch_takes(lab):
 )
 def test_dibs_submit_names_a_slurm_users_slip(lab, words, code, said):
     assert said in lab.dibs("submit", *words.split(), code=code).stderr
+
+
+@pytest.mark.parametrize("whom", ["--batch", "--full"])
+def test_a_signal_that_ends_the_job_is_no_failure_of_scancel(lab, whom):
+    number = sbatch(lab, "--parsable", f"--wrap=touch on{whom}; exec sleep 600").stdout.strip()
+    eventually((lab.work / f"on{whom}").exists)
+    done = lab.dibs(whom, "-s", "TERM", number, program=[lab.folder / "bin" / "scancel"])
+    assert (done.stderr, lab.wait(number)["signal"]) == ("", 15)

@@ -66,7 +66,7 @@ def signal_job(
     end = run_beside(
         connection, job, 0, {"command": _srun(words)}, None, lambda _, d: said.extend(d)
     )
-    if end.exit_code != 0:
+    if end.exit_code != 0 and not end.signal:  # a signal that ends the job ends its sender too
         raise DibsError(end.error or said.decode(errors="replace").partition("error: ")[2].strip())
 
 

@@ -74,8 +74,8 @@ def signal_own_job(name: str, to_script: bool, to_steps: bool, step: str) -> Non
     link, number = reach_runner().link, signal.Signals[name]
     targets = {"to_script": to_script, "to_steps": to_steps, "step": int(step) if step else None}
     link.send({"kind": "signal", "number": number, **targets})
-    answer = link.receive()
-    if not answer or (step and not answer[0]["found"]):
+    # There may be no answer, since the signal may end the job.
+    if (answer := link.receive()) and step and not answer[0]["found"]:
         raise Invalid("Invalid job id specified")
 
 
