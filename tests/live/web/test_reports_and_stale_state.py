@@ -301,6 +301,11 @@ def test_a_form_sends_only_its_changes_and_shows_a_conflict(lab, new_tab):
     audit(page)
     press(page, "Save")
     expect(toasts(page).first).to_have_text("Changed lena: researcher, in team mine")
+    press(page, "Edit root-2")
+    page.get_by_label("Role").select_option("lead")
+    press(page, "Save")
+    shows(page, "That is your own role")
+    press(page, "Cancel")
 
     budget = lab.budget(user="lena", gpu_hours=100)
     press(row(tab.go("admin/budgets"), "lena"), "Edit")

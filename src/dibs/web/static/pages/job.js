@@ -236,12 +236,10 @@ function details(page) {
     ["Retry of", job.retry_of && idLink(job.retry_of)],
     ["Run again", whyNotAgain(page)],
   ];
-  const line = commandLine(job.command);
-  const words = line.split(/(\s+)/).map((word) => (word.trim() ? h("span", word) : word));
   return card(
     "Details",
     null,
-    job.command.length > 0 && copyable(line, "the command", h("pre.command", words)),
+    job.command.length > 0 && copyable(commandLine(job.command), "the command", "pre.command"),
     facts(pairs),
   );
 }

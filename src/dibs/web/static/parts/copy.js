@@ -26,8 +26,11 @@ function copyButton(text, what) {
   return h("button.copy", { type: "button", "aria-label": `Copy ${what}`, onclick }, h("span", "Copy"));
 }
 
-/** `shown` draws the text, where plain code would not do. */
-export const copyable = (text, what, shown = h("code", text)) => h("div.copyable", shown, copyButton(text, what));
+/** `tag` is the element that shows the text. */
+export function copyable(text, what, tag = "code") {
+  const words = text.split(/(\s+)/).map((word) => (word.trim() ? h("span.unbroken", word) : word));
+  return h("div.copyable", h(tag, words), copyButton(text, what));
+}
 
 /** A read-only field for a dialog, as tall as its text. */
 export function copyField(name, label, text, what) {
@@ -37,6 +40,6 @@ export function copyField(name, label, text, what) {
     "div.field.wide",
     { key: name },
     h("label", { for: id }, label),
-    copyable(text, what, h("div.grows", { "data-text": text }, box)),
+    h("div.copyable", h("div.grows", { "data-text": text }, box), copyButton(text, what)),
   );
 }

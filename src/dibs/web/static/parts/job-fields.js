@@ -18,8 +18,8 @@ export const variablesField = (props) =>
 
 /** The fields for the files that a job's output is copied to. Given a job, they show where it goes now. */
 export const outputFields = (job) => [
-  field("output", "Output file", { placeholder: job?.output_path, hint: `Beside its log. Like {number}.out${job ? ", or none" : ""}` }),
-  field("error", "Error file", { placeholder: job?.error_path, hint: "For its standard error alone" }),
+  field("output", "Output file", { wide: true, placeholder: job?.output_path, hint: `Beside its log. Like {number}.out${job ? ", or none" : ""}` }),
+  field("error", "Error file", { wide: true, placeholder: job?.error_path, hint: "For its standard error alone" }),
 ];
 
 /** Offers the queues that would take the job, and the one that it is in. */

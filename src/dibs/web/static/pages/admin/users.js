@@ -37,6 +37,7 @@ function addUser() {
 
 function actions(user) {
   const { name } = user;
+  const isMe = name === viewer.me.name;
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
   const change = (values) => call("PATCH", `${USERS}/${segment(name)}`, values);
   const edit = () =>
@@ -45,13 +46,16 @@ function actions(user) {
       body: fields(userFields(user)),
       was: user,
       reread: async () => (await get(USERS)).users.find((other) => other.id === user.id),
+      warn: ({ role }) => isMe && role && "That is your own role, and only another admin can give it back.",
       save: change,
       done: (saved) => `Changed ${name}: ${saved.role}, ${saved.team ? `in team ${saved.team}` : "in no team"}`,
     });
   const disable = () =>
     confirmThat(
       `Disable ${name}?`,
-      "They are shut out at once, and their waiting jobs do not start.",
+      isMe
+        ? "That is you. You are shut out at once, and only another admin can let you back."
+        : "They are shut out at once, and their waiting jobs do not start.",
       "Yes, disable",
       () => change({ disabled: true }),
       `Disabled ${name}`,
