@@ -84,6 +84,15 @@ class Direct:
             return not busy
         return False
 
+    def begin_wal(self) -> None:
+        """Writes to an emptied write-ahead log, whose first write takes a sync more than others.
+
+        So that sync does not come between the next submission and its start.
+        """
+        with suppress(sqlite3.Error), self.transaction():
+            ((version,),) = self._driver.execute("PRAGMA user_version")
+            self._driver.execute(f"PRAGMA user_version={version}")
+
     def close(self) -> None:
         self._pooled.close()
 

@@ -95,6 +95,8 @@ class SqliteDatabase(Database):
             return False
         self._reserve.widen_wal()
         self._reserve.refill()  # before whatever filled the disk takes the log's room
+        if not self._reserve.disk_is_full:
+            self._direct.begin_wal()
         return True
 
     def close(self) -> None:
