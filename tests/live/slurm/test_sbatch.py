@@ -249,9 +249,9 @@ def test_dibs_submit_gives_a_script_a_number_that_sbatch_takes(lab):
 @pytest.mark.parametrize(
     ("words", "code", "said"),
     [
-        ("--gres=gpu:1 job.sh", 2, "--gres is an option of sbatch: write --gpus here"),
-        ("-n mine -p gpu -- true", 2, "-p is an option of sbatch: write --queue here"),
-        ("--qos high job.sh", 2, "use sbatch, or an #SBATCH line"),
+        ("--gres=gpu:1 job.sh", 2, "--gres is an option of sbatch: use that, or write --gpus"),
+        ("-n mine -p gpu -- true", 2, "-p is an option of sbatch: use that, or write --queue"),
+        ("--qos high job.sh", 2, "use that, or an #SBATCH line"),
         ("python train.py --time 5", 2, "a job's own options go after --"),
         ("missing.sh argument", 1, "missing.sh: No such file"),
     ],

@@ -4,7 +4,7 @@ from dibs.slurm.options import flags_of
 
 _OWN_NAMES = {
     **dict.fromkeys(("gres", "gpus", "gpus-per-node", "gpus-per-task"), "--gpus"),
-    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "--memory, with a unit as in 32Gi,"),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "--memory, with a unit as in 32Gi"),
     "array": "--array",
     "begin": "--at",
     "chdir": "--cwd",
@@ -20,7 +20,7 @@ _OWN_NAMES = {
     "partition": "--queue",
     "signal": "--warn-signal",
     "test-only": "--dry-run",
-    "time": "--time-limit, with a unit as in 90m,",
+    "time": "--time-limit, with a unit as in 90m",
     "wrap": "--shell",
 }
 
@@ -30,6 +30,6 @@ def advice_on(spelling: str) -> str | None:
     for flag in flags_of("sbatch"):
         if spelling in (f"--{flag.name}", *(f"-{letter}" for letter in flag.short)):
             own = _OWN_NAMES.get(flag.name)
-            there = f"write {own} here, or use sbatch" if own else "use sbatch, or an #SBATCH line"
-            return f"{spelling} is an option of sbatch: {there}"
+            instead = f"write {own}" if own else "an #SBATCH line"
+            return f"{spelling} is an option of sbatch: use that, or {instead}"
     return None
