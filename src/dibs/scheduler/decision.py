@@ -132,9 +132,9 @@ class Decision:
             self._plan.start(job, placement)
             self._charge_owner(job, placement)
             self._prefilter.note_start(job, placement)
-            # Now that its queue borrows, a job that found no victim may find one.
-            found_none = self._evicting_failed or self._prefilter.lacked_borrowers
-            self._needs_another_round |= borrows and found_none
+            # A job that found no victim may find one in this start, which can still be taken back.
+            has_new_borrower = borrows and self._prefilter.lacked_borrowers
+            self._needs_another_round |= self._evicting_failed or has_new_borrower
             self._add_untried(self._backlog.head(shape_of(job)), job.queue)
         elif choice := self._find_victims(job):
             self._plan.start_by_evicting(job, choice)

@@ -35,9 +35,12 @@ class TentativePlan:
 
     def evictable(self, allocation: Allocation) -> bool:
         job_id = allocation.job.id
-        if job_id in self._starts:
+        if job_id in self._starts and job_id not in self._state.claimants:
             # A start of this decision can be taken back, unless others were evicted for it.
-            return job_id not in self._new_claimants and job_id not in self._state.claimants
+            return job_id not in self._new_claimants
+        # A claimant keeps its promise. One that can start is as safe as it will be once it runs.
+        if job_id in self._starts and self._awaits_victims(allocation):
+            return False
         young = self._now < self._state.shielded_until(allocation)
         return allocation.job.preemptible and not young
 
@@ -53,6 +56,7 @@ class TentativePlan:
             self._allocations.remove(victim.allocation)
             if self._starts.pop(victim.allocation.job.id, None):
                 self._state.backlog.add(victim.allocation.job)
+                self._state.claimants.pop(victim.allocation.job.id, None)
             else:
                 self._evictions.append((victim, job.id))
                 self.gpus_still_held.update(victim.allocation.gpus)
@@ -121,6 +125,11 @@ class TentativePlan:
             plan.starts.append(start)
         state.promises = {promise.job_id: promise.placement for promise in plan.promises}
         return plan
+
+    def _awaits_victims(self, claimant: Allocation) -> bool:
+        leaving, nodes = self._state.leaving, claimant.by_node.keys()
+        victims = (each for each in self._leavers if leaving[each.job.id] == claimant.job.id)
+        return any(not nodes.isdisjoint(victim.by_node) for victim in victims)
 
     def _allocate(self, job: SchedJob, placement: Placement) -> None:
         self._starts[job.id] = self._allocations.allocation_for(job, placement, self._now)

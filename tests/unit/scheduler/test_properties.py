@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from dibs.scheduler import blackouts, decision, fitting, followers
+from dibs.scheduler import blackouts, decision, fitting, followers, tentative_plan
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.eviction import candidates, victim_search
 from dibs.scheduler.messages import RestoreReservation, Slot
@@ -98,6 +98,14 @@ def decisions_settle_and_stay_still(seed):
         if world.end(" ".join(world.leaving)).decide() == ("", ""):
             break
     assert [world.end(" ".join(world.leaving)).decide() for _ in range(5)] == [("", "")] * 5
+
+
+def no_job_is_started_only_to_be_evicted(seed):
+    for _ in decisions(world := World(seed)):
+        if world.plan.starts and not world.leaving:
+            again = Scheduler.rebuilt_from(world.scheduler.history()).decide(world.now)
+            started = {start.job_id for start in world.plan.starts}
+            assert not [each for each in again.evictions if each.job_id in started]
 
 
 def nothing_that_could_start_waits_except_behind_a_reservation(seed):
@@ -242,6 +250,11 @@ BREAKAGES = {
         victim_search.VictimSearch,
         "run",
         no_victim_is_put_back,
+    ),
+    no_job_is_started_only_to_be_evicted: (
+        tentative_plan.TentativePlan,
+        "_awaits_victims",
+        lambda self, claimant: True,
     ),
     decisions_settle_and_stay_still: (
         candidates.Preemption,
