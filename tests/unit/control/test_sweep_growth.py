@@ -151,3 +151,18 @@ def test_the_dependencies_go_with_the_sweeps_last_job(rig):
     assert awaited(rig, ids[1]) == singles
     rig.run(actions.delete, ids[1])
     assert sql(rig.db, "SELECT name FROM dependency_lists") == []
+
+
+@pytest.mark.parametrize(("exit_code", "status"), [(0, "running"), (1, "cancelled")])
+def test_a_job_that_followed_another_alone_and_then_with_its_sweep_counts_once(
+    rig, exit_code, status
+):
+    first, second = rig.submit(gpus=0), rig.submit(gpus=0)
+    _, ids = rig.sweep(array="1-3", gpus=0, after=[second])
+    edit(rig, ids[0], after=[first])
+    edit(rig, *ids, after=[first, second])
+    rig.end(first, exit_code=exit_code)
+    if exit_code == 0:
+        rig.run(actions.cancel_named, [ids[0]])
+    rig.end(second)
+    assert rig.statuses(*ids) == ["cancelled", status, status]

@@ -38,7 +38,8 @@ class Dependents:
         for name in self._entries.get(awaited, ()):
             if sharers := self._sharers.get(name):
                 yield sharers.values()
-            elif job := self._jobs.get(name):
+            # An edit may have given it a shared list since, under whose name it is then found.
+            elif (job := self._jobs.get(name)) and not job.awaits_list:
                 yield (job,)
 
     def prune(self, awaited: str) -> None:
