@@ -34,6 +34,8 @@ def test_the_next_job_gets_the_same_folder_only_with_the_same_orders_and_account
         shutil.rmtree,
         lambda folder: Path(folder, "orders.json").unlink(),
         lambda folder: Path(folder, "sitecustomize.py").write_text("raise SystemExit"),
+        lambda folder: Path(folder, "numpy.py").touch(),
+        lambda folder: os.chmod(folder, 0o777),
     ],
 )
 def test_a_folder_that_a_job_has_changed_is_not_given_to_the_next(provide, spoil):

@@ -65,9 +65,11 @@ class HookFolder:
 
 
 def _stamp(folder: str) -> object:
-    """Returns what differs once anyone has removed, replaced or written to the folder's files."""
+    """Returns what differs once anyone has changed the folder, or added or changed a file in it."""
     with suppress(OSError):
         found = [os.lstat(f"{folder}/{name}") for name in (_CODE_FILE, _ORDERS_FILE)]
         files = [(each.st_uid, each.st_ino, each.st_size, each.st_ctime_ns) for each in found]
-        return os.lstat(folder).st_uid, files
+        # A file that a job adds would be imported by the next, and the folder's times are coarse.
+        itself = os.lstat(folder)
+        return itself.st_uid, itself.st_mode, set(os.listdir(folder)), files
     return object()  # which equals nothing
