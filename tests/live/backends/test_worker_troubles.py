@@ -81,7 +81,8 @@ def test_an_attempt_is_timed_by_the_servers_clock_though_its_workers_is_a_day_ah
     ahead = (
         "import time, dibs.node.runner as r; now, read = time.time, r._ended;"
         "time.time = lambda: now() + 86400;"
-        "r._ended = lambda ref, s: read(ref, s | {k: s[k] + 86400 for k in s if '_at' in k});"
+        "moved = lambda s: s | {k: s[k] + 86400 for k in s if k.endswith('_at')};"
+        "r._ended = lambda ref, status, result: read(ref, moved(status), result);"
         "from dibs.cli.main import main; main()"
     )
     worker = join(team, "w", program=[sys.executable, "-c", ahead])
@@ -117,9 +118,10 @@ def test_trouble_with_files_or_a_huge_launch_strands_no_job(team):
 
     (folder,) = worker.home.glob("workers/*")
     for part in ("logs", "run"):
-        shutil.rmtree(folder / part)
+        # In one step, since the keeper may make its log anew while a folder is being emptied.
+        shutil.rmtree((folder / part).rename(folder / "cleared"))
     team.open_gate()
     outcomes = [attempt["outcome"] for attempt in team.wait(job)["attempts"]]
-    # The keeper may have begun its log anew before its record went, and then says so.
-    count = team.log(job, attempt=1).replace(BEGUN_ANEW, b"")
-    assert (outcomes, is_a_count(count)) == (["lost", "completed"], True)
+    # The keeper may have begun its log anew, and then says so: what was unsent went with the old.
+    count = team.log(job, attempt=1).partition(BEGUN_ANEW)[0]
+    assert (outcomes, is_a_count(count)) == (["lost", "completed"], True), count

@@ -186,6 +186,6 @@ def test_the_dashboard_names_a_trespasser_and_shows_warnings_and_idle_hours(team
         page = (tab := Tab(browser, lab.url)).sign_in(admin.token)
         shows(page, f"Job {job} computes on GPU 1 of")
         audit(page)
-        shows(tab.go(f"jobs/{job}"), "Warning: it held 50Gi of GPU 0, where its part is 40Gi")
+        shows(tab.go(f"jobs/{job}"), "Warning: It held 50Gi of GPU 0, where its part is 40Gi")
         shows(tab.go("admin/usage"), "Of which idle")
         tab.check()

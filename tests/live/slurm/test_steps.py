@@ -37,6 +37,9 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
 model(torch.tensor([dist.get_rank() + 1.0])).backward()
 print(f"rank {dist.get_rank()} of {dist.get_world_size()}: {model.module.weight.grad.item()}")
+# The model holds on to the group, whose threads can abort an interpreter that exits under them.
+del model
+dist.barrier()
 dist.destroy_process_group()
 """
 
@@ -252,7 +255,7 @@ def test_torchrun_trains_on_two_nodes_under_srun(lab, needs):
     """
     env = THRIFTY | {"PATH": f"{trainer_bin()}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "eth0"}
     job = lab.wait(sbatch(lab, script, "--ntasks-per-node=1", env=env), timeout=PATIENCE)
-    assert job["status"] == "completed", lines(lab)
+    assert job["status"] == "completed", "\n".join(lines(lab))
     # The gradient is the mean of the ranks' inputs, 1 and 2.
     assert sorted(x for x in lines(lab) if x.startswith("rank")) == [
         "rank 0 of 2: 1.5",

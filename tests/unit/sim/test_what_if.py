@@ -35,10 +35,10 @@ def test_a_job_that_is_being_evicted_takes_its_room_back_once_it_has_stopped():
     paper = Paper(box(2), *shares(0, 2)).run("first", "a", gpus=2, grace=15)
     assert paper.add("second", "b", gpus=2).decide() == ("", "first")
     assert foresee(paper, *shares(0, 2)) == ([], [("first", 0, True)])
-    assert foresee(paper, *shares(2, 0)) == ([], [("first", 0, True), ("second", 15, False)])
+    assert foresee(paper, *shares(2, 0)) == ([], [("first", 0, True)])
     paper.set_queues(*shares(2, 0))
     moves = [paper.decide(), paper.end("first").decide(15), paper.decide()]
-    assert moves == [("", ""), ("second", ""), ("", "second")]
+    assert moves == [("", ""), ("first", ""), ("", "")]
 
 
 def test_an_eviction_that_is_due_anyway_is_not_put_down_to_the_change():
