@@ -11,7 +11,8 @@ from playwright.sync_api import sync_playwright
 # Else Chromium calls its maker's services as it starts.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 _PLAIN = ["--disable-gpu", "--disable-lcd-text"]
-_NAMES = ("chromium", "chromium-browser", "google-chrome")
+# The headless shell is the same engine without the browser around it, and takes far less CPU.
+_NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 PATIENCE_MS = 40_000
 
 PAGES = ["", "jobs", "queues"] + [
