@@ -31,7 +31,7 @@ from dibs.server.certificate import keep_own_certificate
 KEYSTROKES, GAPS, RUNS = 500, 150, 3
 FORWARD_SECONDS, FETCHED_BYTES, FILES = 2, 5 * 10**9, 10_000
 STALLED_READERS = 4
-SLACK = 1.5  # a hand-over counts as delayed if it takes over so many times as long
+SLACK = 1.25  # two measures of a hand-over on a quiet machine can differ by so much
 MIB = 2**20
 
 # After a "d" it sends without end. Otherwise it takes all that comes, and then answers.
@@ -90,14 +90,25 @@ class Site:
 
     def hand_over_gap(self) -> float:
         """Returns the median ms from one short job's start to the next, on the worker's one GPU."""
+        return median(later - earlier for earlier, later in pairwise(self._times("{stamp}"))) * 1000
+
+    def lone_hand_over(self) -> float:
+        """Returns the median ms from a job's end to the next one's start, if each runs a while.
+
+        A transfer that pauses for hand-overs is then at full speed when each one begins.
+        """
+        gaps = list(pairwise(self._times("{stamp}; sleep 0.06; {stamp}")))[1::2]
+        return median(start - end for end, start in gaps) * 1000
+
+    def _times(self, line: str) -> list[float]:
+        """Runs many jobs of a shell's line in turn, and returns the time of each `{stamp}`."""
         descriptor, stamps = tempfile.mkstemp(dir=self.server.folder)
         os.close(descriptor)
-        command = ["bash", "-c", f"echo $EPOCHREALTIME >>{stamps}"]
+        command = ["bash", "-c", line.format(stamp=f"echo $EPOCHREALTIME >>{stamps}")]
         jobs = [{"command": command, "gpus": 1, "target": "worker"}] * GAPS
         last = self.call("POST", "/api/v1/batches", {"jobs": jobs})["job_ids"][-1]
         assert self.server.connection.get(f"/api/v1/jobs/{last}/wait")["status"] == "completed"
-        starts = map(float, Path(stamps).read_text().split())
-        return median(later - earlier for earlier, later in pairwise(starts)) * 1000
+        return list(map(float, Path(stamps).read_text().split()))
 
 
 @contextmanager
@@ -286,14 +297,14 @@ def fetch(site: Site) -> list[Figure]:
     site.dibs("run", "--snapshot", "-t", "worker", "-n", "training", "--", *command, cwd=tree)
     os.sync()
     site.hand_over_gap()
-    quiet, before = site.hand_over_gap(), site.memory()
+    quiet, lone_quiet, before = site.hand_over_gap(), site.lone_hand_over(), site.memory()
     took: list[float] = []
     fetching = threading.Thread(
         target=lambda: took.append(seconds_of(site.dibs, "fetch", "training", cwd=tree))
     )
     fetching.start()
     time.sleep(2)
-    peak, gap = site.memory(), site.hand_over_gap()
+    peak, gap, lone = site.memory(), site.hand_over_gap(), site.lone_hand_over()
     assert fetching.is_alive(), "the fetch ended before the hand-overs did"
     while fetching.is_alive():
         peak = max(peak, site.memory())
@@ -304,6 +315,8 @@ def fetch(site: Site) -> list[Figure]:
         Figure("the server's memory grows meanwhile by at most", peak - before, "MiB", at_most=10),
         Figure("the hand-over gap on the worker, before the fetch", quiet, "ms"),
         Figure("that, during the fetch", gap, "ms", at_most=SLACK * quiet),
+        Figure("a hand-over between longer jobs, before the fetch", lone_quiet, "ms"),
+        Figure("that, during the fetch", lone, "ms", at_most=SLACK * lone_quiet),
     ]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ from dibs.node.job_files import JobFiles
 from dibs.node.monitor import Monitor, busy_ports, is_port_free
 from dibs.node.runner import Runner
 from dibs.node.streams.context import NodeContext
+from dibs.node.streams.low_priority import NODES_PATIENCE, LowPriorityStream
 
 if TYPE_CHECKING:
     from dibs.node.snapshots.tasks import SnapshotTasks
@@ -62,6 +64,7 @@ class LocalBackend(HostBackend):
         self._runner.results = home.results_of(installation)
         self._monitor = Monitor(machine, survey, report, self._runner.keeper_of)
         self._context = NodeContext(home, installation, self.files, self._runner)
+        self._last_end = -math.inf  # when an attempt last ended, by the event loop's clock
         self._trees = TreeChecker(report)
         # Says where a runner's job reaches the server, given its Unix account if that is another.
         self.server_for: Callable[[str | None], ServerAddress] | None = None
@@ -121,6 +124,8 @@ class LocalBackend(HostBackend):
         from dibs.node.streams.handlers import serve_on_node
 
         if isinstance(request, SnapshotTask):
+            if request.do == "fetch":
+                stream = LowPriorityStream(stream, lambda: self._last_end, NODES_PATIENCE)
             await self._snapshots.serve(ref, request, stream)
         else:
             await serve_on_node(self._context, ref, request, stream)
@@ -216,5 +221,6 @@ class LocalBackend(HostBackend):
             self._report(AttemptEnded(ref=ref, ending=Ending.UNSTARTED, detail=cause))
 
     def _ended(self, ended: AttemptEnded) -> None:
+        self._last_end = self._loop.time()
         idle = self._monitor.let_go(ended.ref)
         self._report(replace(ended, idle_gpu_seconds=idle) if idle else ended)

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -21,8 +22,7 @@ from dibs.snapshots.manifest import (
 from dibs.snapshots.pipe import Pipe, hash_of, pieces_of
 
 MANIFEST_FILE = f"{OWN_FOLDER}/manifest"
-# Both ends of a fetch run at this niceness, so that hashing gigabytes slows no job or hand-over.
-FETCH_NICENESS = 10
+_FETCH_NICENESS = 10
 _NOTHING = Manifest("/", None, None, [], [], [], [])
 
 
@@ -34,6 +34,15 @@ class Written(NamedTuple):
     before: str | None = None  # the hash of the snapshot's file, or the target of its link
     target: str | None = None  # if it is a link
     trouble: str | None = None  # why it cannot be fetched
+
+
+def lower_priority() -> None:
+    """Keeps this end of a fetch, which hashes gigabytes, from slowing a job or a hand-over."""
+    os.nice(_FETCH_NICENESS)
+    if sys.platform == "linux":
+        # It then takes no core from another process as it wakes. SCHED_IDLE could starve it.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def written_in(top: int, root: str, is_shared: bool) -> Iterator[Written]:

@@ -1,7 +1,5 @@
 """`dibs fetch`, which brings back what a job with a snapshot wrote, or a cloud job's outputs."""
 
-import os
-
 import click
 
 from dibs.cli.common import JOB, connect, examples
@@ -12,7 +10,7 @@ from dibs.model.errors import DibsError
 from dibs.model.ownership import needing_ownership
 from dibs.model.text import os_to_wire, plural, printable
 from dibs.model.units import describe_size
-from dibs.snapshots.results import FETCH_NICENESS
+from dibs.snapshots.results import lower_priority
 
 
 @click.command()
@@ -48,7 +46,7 @@ def fetch(job: str, paths: tuple[str, ...], to: str | None, overwrite: bool) -> 
     def show(path: str) -> None:
         line(printable(os_to_wire(path)))
 
-    os.nice(FETCH_NICENESS)
+    lower_priority()
     report = Fetcher(connection, paths, to, overwrite, say, show).fetch(found)
     size = describe_size(sum(report.written.values()))
     had = f"; {len(report.unchanged):,} here already" if report.unchanged else ""

@@ -16,7 +16,7 @@ from dibs.node.snapshots.trees import Tree
 from dibs.snapshots.content import ContentStore
 from dibs.snapshots.manifest import FileEntry, read_manifest
 from dibs.snapshots.pipe import Pipe
-from dibs.snapshots.results import FETCH_NICENESS
+from dibs.snapshots.results import lower_priority
 from dibs.snapshots.transfer import FileChanged, receive_snapshot, send_snapshot
 
 
@@ -78,7 +78,7 @@ def _carry_out(pipe: Pipe, task: dict[str, Any]) -> None:
             found = tree().locate() if task["do"] == "locate" else tree().survey()
             pipe.send(found and found | {"path": os_to_wire(found["path"])})
         case "fetch":
-            os.nice(FETCH_NICENESS)
+            lower_priority()
             tree().serve(pipe)
         case "remove":
             tree().remove()

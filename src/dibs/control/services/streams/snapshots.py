@@ -1,7 +1,6 @@
 """Takes a client's snapshot, and connects it to what a job wrote."""
 
 from dibs.control.services.streams.call import StreamCall
-from dibs.control.services.streams.low_priority import LowPriorityStream
 from dibs.control.state.trees import snapshots_in_use
 from dibs.control.state.trust import authors_of
 from dibs.control.state.view import StateView
@@ -12,6 +11,7 @@ from dibs.model.node import Place
 from dibs.model.snapshots import TreeOrder
 from dibs.model.streams import Fetch, SnapshotTask, Upload
 from dibs.model.units import format_size
+from dibs.node.streams.low_priority import SERVERS_PATIENCE, LowPriorityStream
 
 
 async def serve_upload(call: StreamCall, request: Upload) -> None:
@@ -84,7 +84,7 @@ async def serve_fetch(call: StreamCall, request: Fetch) -> None:
 
 
 def _transfer(call: StreamCall) -> LowPriorityStream:
-    return LowPriorityStream(call.stream, lambda: call.loop.last_end)
+    return LowPriorityStream(call.stream, lambda: call.loop.last_end, SERVERS_PATIENCE)
 
 
 def _shared_copy_of(state: StateView, job: JobRecord) -> tuple[TreeOrder, AttemptRef]:

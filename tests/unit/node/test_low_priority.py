@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from dibs.control.services.streams.low_priority import LowPriorityStream
 from dibs.model.frames import Channel, Frame
+from dibs.node.streams.low_priority import NODES_PATIENCE, SERVERS_PATIENCE, LowPriorityStream
 from tests.simulation.timeline import Process, Timeline
 
 FRAME = Frame(Channel.OUTPUT, b"x")
@@ -25,14 +25,16 @@ class Link:
         return FRAME
 
 
-def times_of_frames(direction, ends, seconds):
+def times_of_frames(direction, ends, seconds, hops=(SERVERS_PATIENCE,)):
     timeline, times = Timeline(random.Random(0)), []
 
     def last_end():
         return max((end for end in ends if end <= timeline.now), default=-math.inf)
 
     async def transfer():
-        stream = LowPriorityStream(Link(), last_end)
+        stream = Link()
+        for patience in hops:
+            stream = LowPriorityStream(stream, last_end, patience)
         carry = partial(stream.send, FRAME) if direction == "fetch" else stream.receive
         while timeline.now < seconds:
             await carry()
@@ -56,3 +58,8 @@ def test_a_transfer_pauses_after_an_end_and_at_no_other_time(direction):
 def test_a_transfer_keeps_a_fifth_of_the_time_among_endless_short_jobs(direction):
     times = times_of_frames(direction, ends=[n / 100 for n in range(200)], seconds=2)
     assert len(times) == pytest.approx(400, rel=0.15)
+
+
+def test_the_pauses_of_a_node_and_of_the_server_together_do_not_stall_a_fetch():
+    ends, hops = [n / 100 for n in range(200)], (SERVERS_PATIENCE, NODES_PATIENCE)
+    assert len(times_of_frames("fetch", ends, seconds=2, hops=hops)) > 200
