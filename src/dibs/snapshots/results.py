@@ -3,6 +3,7 @@
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,10 +20,12 @@ from dibs.snapshots.manifest import (
     read_manifest,
     stays_inside,
 )
-from dibs.snapshots.pipe import Pipe, hash_of, pieces_of
+from dibs.snapshots.pipe import PIECE_BYTES, Pipe, hash_of, pieces_of
 
 MANIFEST_FILE = f"{OWN_FOLDER}/manifest"
 _FETCH_NICENESS = 10
+_AMPLE_CORES = 4  # a fetch keeps up to four processes busy
+_REST_SECONDS_PER_PIECE = 0.002
 _NOTHING = Manifest("/", None, None, [], [], [], [])
 
 
@@ -132,6 +135,12 @@ def serve_results(pipe: Pipe, root: str, is_shared: bool) -> None:
                         raise Invalid("a request for a file is its path and an offset")
 
 
+def _rest_after(size: int) -> None:
+    """Keeps a fetch from filling a small machine's cores, and with them the queues on its way."""
+    if len(os.sched_getaffinity(0)) < _AMPLE_CORES:
+        time.sleep(_REST_SECONDS_PER_PIECE * size / PIECE_BYTES)
+
+
 def _send_file(pipe: Pipe, top: int, path: str, offset: int | None) -> None:
     """Sends a file from an offset, and then its whole hash. Without an offset, only the hash."""
     try:
@@ -148,6 +157,7 @@ def _send_file(pipe: Pipe, top: int, path: str, offset: int | None) -> None:
             hashed.update(piece)
             pipe.send_bytes(piece)
             left -= len(piece)
+            _rest_after(len(piece))
         is_steady = not left and signature(os.fstat(file.fileno())) == signature(found)
         if not (is_steady or left):  # a log that only grows is good as far as it was read
             file.seek(0)
