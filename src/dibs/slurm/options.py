@@ -4,11 +4,11 @@ An option is honoured; or harmless, so that it is named and the job runs without
 since the job would do something else without it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Literal, NamedTuple
 
-from dibs.slurm.console import ABOUT
+from dibs.slurm.console import ABOUT, VERSION_LINE
 from dibs.slurm.parser import Flag, Given, flag
 
 Treatment = Literal["honoured", "harmless", "refused"]
@@ -154,7 +154,14 @@ def flags_of(command: str) -> list[Flag]:
     return [option.flag for option in options_of(command).values()]
 
 
-def help_of(command: str, usage: str) -> str:
+def help_or_version(command: str, usage: str, stated: Collection[str]) -> str | None:
+    """Returns what to print in place of running, if the stated options ask for that."""
+    if "version" in stated:
+        return VERSION_LINE
+    return _help_of(command, usage) if "help" in stated or "usage" in stated else None
+
+
+def _help_of(command: str, usage: str) -> str:
     """Returns the text of `--help`: the options, sorted by what dibs does with them."""
     from textwrap import fill
 

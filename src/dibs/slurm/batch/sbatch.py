@@ -17,7 +17,7 @@ from dibs.slurm.batch.job import batch_job, request_of
 from dibs.slurm.batch.script import NO_HETEROGENEOUS_JOBS, read_script
 from dibs.slurm.batch.script_text import read_file, text_of
 from dibs.slurm.hostlist import compress_hosts
-from dibs.slurm.options import flags_of, help_of
+from dibs.slurm.options import flags_of, help_or_version
 from dibs.slurm.parser import parse
 from dibs.slurm.submission import Translation
 
@@ -27,8 +27,8 @@ _USAGE = "sbatch [OPTION...] [SCRIPT [ARGUMENT...]]"
 def main(arguments: list[str]) -> int:
     given, words = parse(arguments, flags_of("sbatch"))
     stated = dict(given)
-    if stated.keys() & {"help", "usage", "version"}:
-        print(console.VERSION_LINE if "version" in stated else help_of("sbatch", _USAGE))
+    if answer := help_or_version("sbatch", _USAGE, stated):
+        print(answer)
         return 0
     if words[:1] == [":"]:
         raise Invalid(NO_HETEROGENEOUS_JOBS)

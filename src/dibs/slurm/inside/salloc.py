@@ -9,7 +9,7 @@ from dibs.slurm import console
 from dibs.slurm.hostlist import compress_hosts
 from dibs.slurm.inside import step_options
 from dibs.slurm.inside.own_job import AttendedJob, with_input
-from dibs.slurm.options import flags_of, from_variables, help_of
+from dibs.slurm.options import flags_of, from_variables, help_or_version
 from dibs.slurm.parser import parse
 from dibs.slurm.request import read_request
 from dibs.slurm.submission import translate
@@ -21,8 +21,8 @@ _HOLD = ("sleep", "2147483647")  # `infinity` is only GNU's
 def main(arguments: list[str]) -> int:
     given, command = parse(arguments, flags_of("salloc"))
     stated = dict(given)
-    if stated.keys() & {"help", "usage", "version"}:
-        print(console.VERSION_LINE if "version" in stated else help_of("salloc", _USAGE))
+    if answer := help_or_version("salloc", _USAGE, stated):
+        print(answer)
         return 0
     request = read_request("salloc", from_variables("salloc", os.environ), given)
     step_options.most_wait(request)  # a bad value is refused before there is a job

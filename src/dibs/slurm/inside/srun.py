@@ -11,7 +11,7 @@ from dibs.slurm import console
 from dibs.slurm.inside import step_options, terminal
 from dibs.slurm.inside.processes import original_environment
 from dibs.slurm.inside.step_client import SIGNAL_WORD, AttendedStep, reach_runner, signal_own_job
-from dibs.slurm.options import flags_of, help_of
+from dibs.slurm.options import flags_of, help_or_version
 from dibs.slurm.parser import Given, parse
 from dibs.slurm.request import JobRequest, describe_ignored, read_request, refuse_unsupported
 
@@ -30,8 +30,8 @@ def main(arguments: list[str]) -> int:
         return 0
     given, command = parse(arguments, flags_of("srun"))
     stated = dict(given)
-    if stated.keys() & {"help", "usage", "version"}:
-        print(console.VERSION_LINE if "version" in stated else help_of("srun", _USAGE))
+    if answer := help_or_version("srun", _USAGE, stated):
+        print(answer)
         return 0
     if not command:
         console.say("fatal: No command given to execute.")
