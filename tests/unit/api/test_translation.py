@@ -1,7 +1,8 @@
 from msgspec import structs, to_builtins
 
 from dibs.api.compat.translation import QueueSubmitted, narrow, queue_entry
-from dibs.api.views.jobs import JobView, RequestView, SubmitReply
+from dibs.api.views.jobs import JobView, RequestView
+from dibs.api.views.submissions import SubmitReply
 
 
 def with_a_new_field(native, **values):

@@ -10,7 +10,8 @@ from dibs.api.call import Call
 from dibs.api.compat.translation import QueueEntry, QueueSubmitted, narrow, queue_entry
 from dibs.api.routes import Routes
 from dibs.api.v1 import jobs, service
-from dibs.api.views.jobs import SubmitReply, job_view
+from dibs.api.views.jobs import job_view
+from dibs.api.views.submissions import SubmitReply
 from dibs.control.jobs import actions, approvals
 from dibs.control.policy import server_settings
 from dibs.model.errors import Invalid, NotFound, Rejected

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct, defstruct, structs
 
-from dibs.api.views.jobs import JobView, RequestView, SubmitReply
+from dibs.api.views.jobs import JobView, RequestView
+from dibs.api.views.submissions import SubmitReply
 
 S = TypeVar("S", bound=Struct)
 

@@ -7,7 +7,7 @@ from dibs.api.call import Call, check_timeout, read_status
 from dibs.api.routes import Routes
 from dibs.api.v1.jobs import Deleted, Priority
 from dibs.api.views.groups import Edited, Entry, GroupView, entry, group_view
-from dibs.api.views.jobs import SubmitReply, submit_reply
+from dibs.api.views.submissions import SubmitReply, submit_reply
 from dibs.control.jobs import actions
 from dibs.control.services.sweep_tables import TableRequest
 from dibs.model.group import GroupRef

@@ -14,13 +14,12 @@ from dibs.api.views.groups import Edited
 from dibs.api.views.jobs import (
     JobDetail,
     JobView,
-    SubmitReply,
     job_detail,
     job_view,
     stop_cause,
-    submit_reply,
     warnings_of,
 )
+from dibs.api.views.submissions import SubmitReply, submit_reply
 from dibs.control.jobs import actions, requeue, restore_holds
 from dibs.control.permissions import JobAccess
 from dibs.control.services.sweep_tables import TableRequest

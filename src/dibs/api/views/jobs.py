@@ -10,14 +10,11 @@ from msgspec import Struct, defstruct, structs
 from dibs.api.call import Call
 from dibs.api.views.trees import TreeView, directory_of, tree_views
 from dibs.control.drafting import output_files
-from dibs.control.execution import interruptions
 from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.execution.source_check import tree_changed
-from dibs.control.jobs.admission import Preview
-from dibs.control.nodes.node_status import describe_first, gpus_of
+from dibs.control.nodes.node_status import gpus_of
 from dibs.control.permissions import JobAccess
 from dibs.control.services.streams.ways_in import commands_to_reach
-from dibs.control.services.submissions import Submitted
 from dibs.model.forecast_words import NEEDS_NO_FORECAST, why_no_forecast
 from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
@@ -27,7 +24,6 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import ResourceUse, Target
 from dibs.model.shells import is_bare_shell
 from dibs.model.states import Outcome, Status
-from dibs.model.summary import JobSummary
 from dibs.model.units import as_number, format_quantity
 
 V = TypeVar("V", bound=type[Struct])
@@ -245,33 +241,6 @@ class JobDetail(JobView, kw_only=True):
     trees: list[TreeView]  # where it runs or ran in place of `cwd`, on nodes that lack that
 
 
-class SubmitReply(Struct, kw_only=True):
-    """For a sweep or an array, whatever speaks of one job is about the first."""
-
-    success: bool = True
-    job_id: str | None = None
-    group_id: str | None = None
-    number: int | None = None
-    group_number: int | None = None
-    job_ids: list[str] = []
-    count: int = 0  # of the jobs that it made, or would make
-    status: str
-    allocated_gpus: tuple[int, ...] | None = None
-    gpu_fraction: float | None = None
-    allocated_worker_id: str | None = None
-    nodes: tuple[str, ...] = ()  # unless it runs on the server's machine alone
-    queue_position: int | None = None
-    requires_approval: bool = False
-    approval_id: int | None = None
-    estimated_cost: float = 0.0
-    error: str | None = None
-    reason: str | None = None
-    waiting: Reason | None = None
-    simulated: bool = False
-    dry_run: bool = False
-    warnings: tuple[str, ...] = ()
-
-
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
@@ -327,61 +296,13 @@ def job_detail(call: Call, job: JobRecord) -> JobDetail:
     )
 
 
-def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
-    result = submitted.result
-    job_ids = [] if isinstance(result, Preview) else [each.id for each in result]
-    if isinstance(result, Preview):
-        status = "running" if not result.reason else "queued" if result.position else "blocked"
-        reply = SubmitReply(status=status, estimated_cost=result.estimated_cost, dry_run=True)
-        gpus, position, reason = result.gpus, result.position, result.reason
-        nodes, reply.count, reply.gpu_fraction = result.nodes, result.count, result.gpu_fraction
-    elif isinstance(job := result[0], JobSummary):
-        warning = f"this repeats the request that made {job.id}, which has been deleted since"
-        return SubmitReply(
-            job_id=job.id,
-            group_id=job.group_id,
-            number=job.number,
-            group_number=job.group_number,
-            job_ids=job_ids,
-            count=len(result),
-            status=job.status.value,
-            warnings=(*submitted.warnings, warning),
-        )
-    else:
-        status = "queued" if job.status is Status.PENDING else job.status.value
-        reply = SubmitReply(job_id=job.id, status=status, approval_id=job.approval_id)
-        reply.group_id, reply.job_ids, reply.count = job.group_id, job_ids, len(result)
-        reply.number, reply.group_number = job.number, job.group_number
-        reply.estimated_cost = sum(
-            j.spec.estimated_cost for j in result if isinstance(j, JobRecord)
-        )
-        standing, attempt = call.queries.wait_status(job), _shown_attempt(job)
-        gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
-        reply.gpu_fraction = attempt.gpu_fraction if attempt else None
-        nodes = attempt.nodes if attempt and not job.spec.cloud else ()
-    reason = call.redactor.reason(reason)
-    reply.requires_approval = status == "blocked"
-    reply.allocated_gpus = None if reason else gpus
-    reply.queue_position = position or None
-    reply.waiting, reply.reason = reason, reason.message if reason else None
-    if not isinstance(result, Preview) and isinstance(job, JobRecord) and job.ended:
-        reply.reason = job.error
-    reply.allocated_worker_id, reply.simulated = call.ask(describe_first, nodes)
-    reply.nodes = () if nodes == (call.queries.node.name,) else nodes
-    reply.warnings = submitted.warnings
-    is_stored = not isinstance(result, Preview) and isinstance(job, JobRecord)
-    if is_stored and (notice := call.ask(interruptions.notice, cast(JobRecord, job))):
-        reply.warnings += (call.redactor.text(notice),)
-    return reply
-
-
-def _shown_attempt(job: JobRecord) -> Attempt | None:
+def shown_attempt(job: JobRecord) -> Attempt | None:
     return job.attempts[-1] if job.attempts and job.status not in _WAITING else None
 
 
 def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     spec, request = job.spec, job.spec.request
-    standing, attempt = call.queries.wait_status(job), _shown_attempt(job)
+    standing, attempt = call.queries.wait_status(job), shown_attempt(job)
     uuids = attempt.gpu_uuids if attempt else ()
     replicas = attempt.parts if attempt else []
     gpus = call.ask(gpus_of, job) if uuids else []
