@@ -6,12 +6,25 @@
 import json
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 
 import psutil
 from harness import DIBS, Figure, Server, private_server, report
+
+from dibs.client.connection import Connection
+from dibs.client.endpoint import personal_endpoint
+from dibs.home import Home
+from dibs.node.gpus.nvidia import NvidiaGpus
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.fakes.nvml import FakeNvml, card
+from tests.support.lab import Lab
 
 GPU = "nvidia.com/gpu"
 JOBS = 300
@@ -110,8 +123,22 @@ def idling(server: Server) -> list[Figure]:
     ]
 
 
+@contextmanager
+def server_with_nvml() -> Iterator[Server]:
+    """Runs a server that has NVML's bindings loaded, and samples a card through a fake library."""
+    with tempfile.TemporaryDirectory() as folder, closing(Lab(Path(folder))) as lab:
+        (nvml := FakeNvml(lab.folder / "nvml.json")).set(card())
+        pace = {"FAKE_NVML_SECONDS": NvidiaGpus.sample_every_seconds}
+        lab.start(gpus=None, program=nvml.program, env=pace)
+        connection = Connection([personal_endpoint(Home(str(lab.home)))], print, may_start=False)
+        yield Server(lab.server.pid, lab.folder, lab.env, connection)
+
+
 if __name__ == "__main__":
     with private_server("a100:1") as running:
         figures = gap_between_jobs(running) + gap_after_eviction(running)
-        figures += listing(running) + idling(running) + sweep(running)
+        figures += listing(running) + sweep(running)
+    with server_with_nvml() as running:
+        gap_between_jobs(running)  # so that it has done some work
+        figures += idling(running)
     sys.exit(report(figures))

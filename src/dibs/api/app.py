@@ -13,7 +13,7 @@ from dibs.api.call import Call
 from dibs.api.errors import to_response
 from dibs.api.fast_submit import FastSubmit
 from dibs.api.joining import ServerInfo
-from dibs.api.routes import COMPONENTS, Routes
+from dibs.api.routes import COMPONENTS, Routes, options_handler
 from dibs.control.services.authentication import Authenticator
 from dibs.control.services.facade import Service
 
@@ -27,8 +27,9 @@ async def openapi(request: Call) -> dict[str, object]:
 
 def create_app(service: Service, authenticator: Authenticator, info: ServerInfo) -> ASGIApp:
     declared = (routes, monitoring.routes, *v1.ROUTES, *dashboard.ROUTES, *compat.ROUTES)
+    handlers = [handler for each in declared for handler in each.handlers]
     app = Litestar(
-        [handler for each in declared for handler in each.handlers],
+        [options_handler(handlers), *handlers],
         state=State({"service": service, "authenticator": authenticator, "info": info}),
         request_class=Call,
         request_max_body_size=None,  # `AuthMiddleware` enforces the limits

@@ -1,10 +1,11 @@
 """Declaring routes: who may call each, and what the OpenAPI document says of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from litestar import Request, Response
 from litestar.connection import ASGIConnection
 from litestar.handlers import HTTPRouteHandler
 from litestar.openapi import spec
@@ -76,6 +77,22 @@ class Routes:
         """Serves a handler at another path too, where success is always 200."""
         (method,) = handler.http_methods
         self._declare(method, path, summary or handler.summary, role, status_code=200)(handler.fn)
+
+
+def options_handler(handlers: Sequence[HTTPRouteHandler]) -> HTTPRouteHandler:
+    """Returns one handler of OPTIONS for all of their paths, which is to be registered first.
+
+    Litestar would otherwise make one for each path, which takes a MiB and slows each start.
+    """
+    paths = list(dict.fromkeys(path for handler in handlers for path in handler.paths))
+
+    @HTTPRouteHandler(paths, http_method="OPTIONS", status_code=204, include_in_schema=False)
+    async def options(request: Request[Any, Any, Any]) -> Response[None]:
+        template = request.scope["path_template"]
+        methods = next(each.methods for each in request.app.routes if each.path_format == template)
+        return Response(None, headers={"Allow": ", ".join(sorted(methods))})
+
+    return options
 
 
 def _guard(handler: HTTPRouteHandler, least_role: Level | None) -> None:

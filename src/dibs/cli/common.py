@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, time, timedelta
-from inspect import cleandoc
 from typing import Any, TypeVar
 
 import click
@@ -56,8 +55,12 @@ def examples(*lines: str) -> Callable[[F], F]:
 
     def add(command: F) -> F:
         # click does not rewrap a paragraph that begins with \b.
-        paragraph = "\n  ".join([f"\b\n{heading}", *lines])
-        command.__doc__ = f"{cleandoc(command.__doc__ or '')}\n\n{paragraph}"
+        paragraph = ["\b", heading, *(f"  {line}" for line in lines)]
+        # It gets the docstring's margin, which click removes when it prints the help.
+        text = (command.__doc__ or "").rstrip()
+        body = [line for line in text.splitlines()[1:] if line]
+        margin = " " * min((len(line) - len(line.lstrip()) for line in body), default=0)
+        command.__doc__ = f"\n{margin}".join([f"{text}\n", *paragraph])
         return command
 
     return add

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Self
 
-from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
-
 from dibs.client.endpoint import Endpoint, refuse_plain_http
 from dibs.home import socket_address
 
@@ -24,7 +22,6 @@ class Exchange:
         self._endpoint = endpoint
         self._socket = _connect(endpoint)
         self.address = None if endpoint.socket_path else self._socket.getpeername()[:2]
-        self._parser = HttpResponseParser(self)
         self._chunks: list[bytes] = []
         self._complete = False
         self.status = 0
@@ -60,6 +57,10 @@ class Exchange:
         # A server that refuses a large body may hang up before it is all sent, and still answer.
         with suppress(BrokenPipeError):
             self._socket.sendall("\r\n".join([*lines, "", ""]).encode() + body)
+        import httptools  # only now, while the server works on the request
+
+        self._parser = httptools.HttpResponseParser(self)
+        self._not_http = httptools.HttpParserError, httptools.HttpParserUpgrade
         while not self.status:
             self._receive()
 
@@ -87,7 +88,7 @@ class Exchange:
         if data := self._socket.recv(_READ_BYTES):
             try:
                 self._parser.feed_data(data)
-            except (HttpParserError, HttpParserUpgrade):
+            except self._not_http:
                 raise OSError("its answer is not HTTP") from None
         elif self.status and not self.headers.keys() & {"content-length", "transfer-encoding"}:
             self._complete = True

@@ -131,7 +131,7 @@ class _Builder:
         self._anchors: dict[str, Field] = {}
         self._from_aliases = 0
 
-    def take(self, event: yaml.Event) -> None:
+    def take(self, event: "yaml.Event") -> None:
         line = event.start_mark.line + 1 if event.start_mark else 0
         if isinstance(event, yaml.ScalarEvent):
             is_null = not event.style and event.value in _NULLS

@@ -76,17 +76,15 @@ def manifest_of(queue: Queue) -> dict[str, Any]:
 
 
 def as_yaml(document: object) -> str:
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    # The class is made here, so that a server which writes no YAML never loads that package.
+    class Dumper(yaml.SafeDumper):
+        def represent_str(self, data: str) -> yaml.ScalarNode:
+            """Quotes what Kubernetes, unlike PyYAML, would read as a number or a boolean."""
+            risky = re.fullmatch(r"[-+.0-9][-+._0-9a-fA-Fxo]*|[yYnN]", data)
+            return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if risky else None)
 
-
-class _Dumper(yaml.SafeDumper):
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        """Quotes the strings that Kubernetes, unlike PyYAML, would read as numbers or booleans."""
-        risky = re.fullmatch(r"[-+.0-9][-+._0-9a-fA-Fxo]*|[yYnN]", data)
-        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if risky else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
+    Dumper.add_representer(str, Dumper.represent_str)
+    return yaml.dump(document, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _queue_documents(

@@ -3,12 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import click
 
-from dibs.cli import gpu_words
 from dibs.cli.common import JOB, TEXT, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs import batch_scripts
@@ -20,7 +19,8 @@ from dibs.cli.jobs.options import (
     sweep_options,
     working_directory,
 )
-from dibs.cli.output import line, print_json, say
+from dibs.cli.jobs.submit_replies import as_reply, describe_start, print_id, print_reply
+from dibs.cli.output import line, say
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower
@@ -28,38 +28,17 @@ from dibs.client.origin import anew, commit_of, in_snapshot, with_environment
 from dibs.client.scripts import default_name
 from dibs.client.streams import standard_streams
 from dibs.client.surroundings import check_cwd, follows_others, in_image, runs_here, surroundings
-from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
+from dibs.model.errors import Invalid, NotFound, Rejected
 from dibs.model.scripts import SCRIPT_PLACEHOLDER
 from dibs.model.text import (
     did_you_mean,
-    listing,
     os_to_wire,
-    plural,
     quote,
     wire_to_bytes,
     wire_to_os,
 )
 
 _AFTER_DASHES, _SCRIPT = "dibs.command", "dibs.script"
-# `--format json` prints a refusal with all the fields of a submit reply.
-_REFUSED: dict[str, Any] = {
-    "success": False,
-    "job_id": None,
-    "group_id": None,
-    "job_ids": [],
-    "count": 0,
-    "status": "rejected",
-    **dict.fromkeys(("allocated_gpus", "gpu_fraction", "allocated_worker_id")),
-    "nodes": [],
-    "queue_position": None,
-    "requires_approval": False,
-    "approval_id": None,
-    "estimated_cost": 0.0,
-    **dict.fromkeys(("error", "reason", "waiting")),
-    "simulated": False,
-    "dry_run": False,
-    "warnings": [],
-}
 
 
 class _TakesCommand(click.Command):
@@ -135,9 +114,9 @@ def submit(
         reply = _send(connection, *source)
     number = batch_scripts.number_of(body, reply)
     if parsable:
-        _print_id(reply, number)
+        print_id(reply, number)
     else:
-        _report(connection, reply, as_json)
+        print_reply(connection, reply, as_json)
         if number and not (as_json or reply["dry_run"]):
             line(f"Its number, for squeue and scancel, is {number}.")
     if not body.get("interactive"):
@@ -165,11 +144,6 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     With -i the job gets your terminal, Ctrl-C included, or what you pipe in. With -i and no
     command, it is your shell.
     """
-    # Imported late, since `dibs submit` needs none of these.
-    from dibs.cli.jobs.files import remark_on_results
-    from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
-    from dibs.cli.jobs.warnings import passing_on_warnings
-
     connection = connect()
     body = _submission(connection, words, shell, options)
     if "array" in body:
@@ -181,8 +155,12 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     # Ctrl-C ends an upload at once, since there is no job yet.
     with _with_origin(connection, body, snapshot) as source, holding_interrupts() as interrupts:
         reply = _send(connection, *source)
+        # Imported only now, so that the job does not wait for them.
+        from dibs.cli.jobs.files import remark_on_results
+        from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
+        from dibs.cli.jobs.warnings import passing_on_warnings
     if not reply["success"] or reply["dry_run"]:
-        return _report(connection, reply, as_json)
+        return print_reply(connection, reply, as_json)
     job_id = reply["job_id"]
     narrator = Narrator()
     follower = Follower(connection, job_id, attempt=1)
@@ -192,7 +170,7 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
             raise KeyboardInterrupt
         say(*reply["warnings"])
         if reply["waiting"] is None and reply["status"] != "cancelled":
-            say(_placed(reply))
+            say(describe_start(reply))
         with (
             passing_on_warnings(connection, job_id, remark, reply["warnings"]),
             _forwarding(connection, job_id, body, remark),
@@ -249,7 +227,7 @@ def retry(
             reply = connection.call("POST", groups.path_of(found) + "/retry", sent, query=query)
     except Rejected as refusal:
         reply = {"success": False, "job_id": None, "status": "rejected", "error": str(refusal)}
-    _report(connection, reply, as_json)
+    print_reply(connection, reply, as_json)
 
 
 def _submission(
@@ -378,62 +356,7 @@ def _send(
     except (Invalid, NotFound, Rejected) as refusal:
         if discard:
             discard()
-        reply = _REFUSED | {"error": str(refusal), "reason": str(refusal)}
+        reply = as_reply(refusal)
         if "config_name" in body and str(refusal).startswith("there is no config"):
             reply["error"] += "; to run a command, put -- before it"
     return reply
-
-
-def _print_id(reply: dict[str, Any], number: int | None) -> None:
-    """Prints only the id, for `$(...)`. All else goes to standard error."""
-    if not reply["success"]:
-        raise Invalid(reply["error"])
-    line(str(number or reply["group_id"] or reply["job_id"]))
-    if reply["status"] == "cancelled":
-        raise Invalid(f"{reply['job_id']} was {reply['reason']}")
-    say(*reply["warnings"])
-
-
-def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print_json(reply)
-    if not reply["success"]:
-        raise Invalid(reply["error"])
-    if as_json:
-        return
-    if reply["count"] > 1 and reply["dry_run"]:
-        line(f"That is {plural(reply['count'], 'job')}. As for the first:")
-    elif reply["count"] > 1:
-        group = reply["group_id"]
-        line(f"{group} has {plural(reply['count'], 'new job')}; `dibs list {group}` shows them.")
-    if reply["status"] == "cancelled":
-        raise Invalid(f"{reply['job_id']} was {reply['reason']}")
-    if waiting := reply["waiting"]:
-        from dibs.cli.jobs.show import describe_forecast, print_wait
-
-        subject = "It would wait" if reply["dry_run"] else f"{reply['job_id']} waits"
-        forecast = None
-        if not reply["dry_run"]:
-            with suppress(DibsError):  # the job is in, whatever becomes of this
-                why = connection.get(f"/api/v1/jobs/{reply['job_id']}/why", hurry=True)
-                forecast = describe_forecast(why) if why["forecast_basis"] else None
-        print_wait(subject, reply["queue_position"], waiting, forecast)
-    else:
-        line(_placed(reply) + ".")
-    if reply["estimated_cost"]:
-        whose = "Their" if reply["count"] > 1 else "Its"
-        line(f"{whose} estimated cost is ${reply['estimated_cost']:,.2f}.")
-    say(*reply["warnings"])
-
-
-def _placed(reply: dict[str, Any]) -> str:
-    state = f"{reply['job_id']} is {reply['status']}"
-    subject = "It would start now" if reply["dry_run"] else state
-    nodes, gpus = reply["nodes"], reply["allocated_gpus"]
-    where = [listing(list(dict.fromkeys(nodes)))] if nodes else []
-    if gpus and len(nodes) <= 1:
-        simulated = " (simulated)" if reply["simulated"] else ""
-        where.append(gpu_words.granted(reply) + simulated)
-    if where:
-        return f"{subject} on {', '.join(where)}"
-    return subject + (" in the cloud" if reply["estimated_cost"] else "")

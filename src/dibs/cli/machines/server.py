@@ -108,15 +108,12 @@ def run(detach: bool, **flags: Any) -> None:
         notice = shed_starter()  # before the fork, which cuts it off from its ancestors
     if detach and os.fork():
         os._exit(0)
-    # Litestar would load these wherever they are installed, for many MiB, and dibs uses neither.
-    sys.modules.update(dict[str, Any](attrs=None, attr=None, pydantic=None))
-    gc.disable()  # what is imported stays, so the collector need never look through it
-    from dibs.server.logs import logging_a_fatal_error
-    from dibs.server.run import run as run_server
+    from dibs.server.lean_imports import importing_leanly
 
-    gc.freeze()
+    with importing_leanly():
+        from dibs.server.logs import logging_a_fatal_error
+        from dibs.server.run import run as run_server
     gc.set_threshold(10_000, 10, 50)  # a full pass over a long backlog stops everything
-    gc.enable()
     with logging_a_fatal_error():
         try:
             run_server(find_home(), flags, notice, _report_to_starter if detach else None)
