@@ -51,7 +51,7 @@ class FirstNode:
             raise Unavailable(
                 f"cannot listen for the job's other nodes on port {facts['port']}: {error.strerror}"
             ) from None
-        in_background(network.admit, listener, facts["secret"], self._serve)
+        in_background(network.Admission(listener, facts["secret"], self._serve).run)
         answers = host_names.look_up(names[1:])
         if not self._all_joined.wait(_REMARK_AFTER_SECONDS):
             say(f"waiting for {self._describe_missing()}")
