@@ -15,6 +15,9 @@ from dibs.slurm.inside.host_names import name_among_others
         ("10.0.0.2", [["127.0.1.1"]], "10.0.0.2"),
         ("127.0.0.1", [["127.0.1.1"]], "gpu2"),
         ("127.0.0.1", [[]], "127.0.0.2"),
+        ("10.0.0.2", [["0.0.0.0"]], "10.0.0.2"),  # as a name server that blocks names answers
+        ("127.0.0.1", [["0.0.0.0"]], "gpu2"),
+        ("127.lab.example", [[]], "127.lab.example"),
     ],
 )
 def test_a_node_keeps_its_name_only_if_that_leads_to_it(address, answers, name):

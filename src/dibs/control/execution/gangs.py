@@ -1,8 +1,5 @@
 """Gangs: how the replicas of a job find each other, and how their ends become one."""
 
-import ipaddress
-from contextlib import suppress
-
 from msgspec.structs import replace
 
 from dibs.control.state.live import State
@@ -10,6 +7,7 @@ from dibs.control.state.ports import master_port
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.job import SYSTEM, Attempt, JobRecord, live_refs, ref_to
+from dibs.model.loopback import is_loopback
 from dibs.model.node import Place
 from dibs.model.states import Outcome
 
@@ -136,10 +134,4 @@ def _master_address(state: StateView, job: JobRecord, attempt: Attempt) -> str:
     # A server that was reached on loopback shares its machine with the proxy that they dialled.
     proxies = (each.facts.dialled for each in workers if each and each.facts)
     known = (own, *dialled, *proxies)
-    return next((str(a) for a in known if a and not _is_loopback(str(a))), _LOOPBACK)
-
-
-def _is_loopback(address: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(address).is_loopback
-    return False
+    return next((str(a) for a in known if a and not is_loopback(str(a))), _LOOPBACK)

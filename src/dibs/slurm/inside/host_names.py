@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
+from dibs.model.loopback import is_loopback
 from dibs.slurm.inside.link import in_background
 
 # A name that no server knows can take far longer to fail.
@@ -54,15 +55,11 @@ def name_among_others(
     The others reach it at `address`, it has the addresses `own`, and `answers` are those that
     other nodes found for its name.
     """
-    if _is_loopback(address):  # the nodes share one machine, which has many such addresses
-        leads_there = all(any(map(_is_loopback, found)) for found in answers)
+    if is_loopback(address):  # the nodes share one machine, which has many such addresses
+        leads_there = all(any(map(is_loopback, found)) for found in answers)
         return name if leads_there else f"127.0.{rank // 250}.{rank % 250 + 1}"
-    reachable = {address, *(each for each in own if not _is_loopback(each))}
+    reachable = {address, *(each for each in own if not is_loopback(each))}
     return name if all(reachable.intersection(found) for found in answers) else address
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
 
 
 def _is_own(address: str) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from dibs.model.loopback import is_loopback
 from dibs.model.runners import FOLDER_VARIABLE, RunnerFacts
 from dibs.slurm.file_symbols import NO_ARRAY_INDEX
 from dibs.slurm.hostlist import compress_hosts
@@ -134,7 +135,7 @@ def for_torchrun(node: NodeFacts, rank: int, env: Mapping[str, str]) -> dict[str
 
     It finds out whether it is the endpoint, and tells the others where it is, by its host name.
     """
-    if node.host == node.name or node.host.startswith("127.") or node.host == os.uname().nodename:
+    if node.host == node.name or is_loopback(node.host) or node.host == os.uname().nodename:
         return {}
     found = {"PET_LOCAL_ADDR": node.host}
     if env.get("PET_RDZV_CONF", "") in ("", _IS_ENDPOINT):
