@@ -1,10 +1,12 @@
 """The end of a log as a terminal would leave it, short and without the job's secrets."""
 
 import re
+from collections import deque
 from collections.abc import Iterable
 
 from dibs.model.job import JobRecord, Payload
 from dibs.model.placeholders import fill
+from dibs.model.terminal_lines import plain_text, shown_lines
 from dibs.model.text import printable, wire_to_bytes
 
 READ_BYTES = 256 * 1024
@@ -16,11 +18,6 @@ _LONGEST_NAME = 64
 _SHORTEST_VALUE, _SHORTEST_SECRET = 8, 4
 
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
-_CURSOR_UP = re.compile(r"\x1b\[([0-9]{0,4})([AF])")
-_TO_FIRST_COLUMN = re.compile(r"\x1b\[[01]?G|\x08{8,}")
-_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]?|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -/]*[0-~]?)"
-)
 _BAR = re.compile(r"[0-9]%\||[█━]{4}|\[[=#]*>?[-=#. ]{8,80}\]")
 
 
@@ -29,15 +26,13 @@ def last_lines(raw: bytes, cut: bool, variables: Iterable[tuple[str, str]]) -> l
 
     `cut` says that `raw` is not the whole log.
     """
-    text = raw.decode(errors="replace")
-    if cut and (first_break := re.search("[\r\n]", text[: len(text) // 2])):
-        text = text[first_break.end() :]
+    if cut and (first_break := re.search(rb"[\r\n]", raw[: len(raw) // 2])):
+        raw = raw[first_break.end() :]
     replacements = _replacements(variables)
     kept, room, below_is_bar = list[str](), _MOST_CHARACTERS, False
-    for drawn in reversed(_screen(text)):
-        line = _last_state(drawn)
+    for line in reversed(_shown(raw)):
         is_bar = bool(_BAR.search(line[:_LONGEST_LINE]))
-        if not line or (is_bar and below_is_bar):
+        if not line.strip() or (is_bar and below_is_bar):
             continue
         line = _hide(line, replacements).expandtabs(4).rstrip()
         if len(line) > _LONGEST_LINE:
@@ -65,27 +60,10 @@ def without_secrets(line: str, variables: Iterable[tuple[str, str]]) -> str:
     return _hide(line, [(printable(" ".join(value.split())), name) for value, name in values])
 
 
-def _screen(text: str) -> list[str]:
-    """Returns each row of a terminal that shows the text, with all that was drawn on that row."""
-    rows, row = [[""]], 0
-    for line in text.split("\n")[-_LINES_LOOKED_AT:]:
-        first, *rest = _CURSOR_UP.split(line)
-        rows[row].append(first)
-        for count, drawn in zip(rest[::3], rest[2::3], strict=True):
-            row = max(0, row - int(count or 1))
-            rows[row].append(drawn)
-        row += 1
-        if row == len(rows):
-            rows.append([])
-    return ["\r".join(drawings) for drawings in rows]
-
-
-def _last_state(drawn: str) -> str:
-    for state in reversed(_TO_FIRST_COLUMN.sub("\r", drawn).split("\r")):
-        plain = "".join(c for c in _ESCAPE.sub("", state) if c.isprintable() or c == "\t")
-        if plain.strip():
-            return plain
-    return ""
+def _shown(raw: bytes) -> list[str]:
+    """Returns the last lines that a terminal shows of the output, as text that can be printed."""
+    lines = deque(shown_lines([raw]), maxlen=_LINES_LOOKED_AT)
+    return ["".join(c for c in plain_text(line) if c.isprintable() or c == "\t") for line in lines]
 
 
 def _replacements(variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -96,9 +74,9 @@ def _replacements(variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]
     found = {}
     for name, value in variables:
         shortest = _SHORTEST_SECRET if _SECRET_NAME.search(name) else _SHORTEST_VALUE
-        for line in wire_to_bytes(value).decode(errors="replace").splitlines():
-            if len(shown := _last_state(line).strip()) >= shortest:
-                found[shown] = f"${_last_state(name)[:_LONGEST_NAME]}"
+        for line in wire_to_bytes(value).splitlines():
+            if len(shown := "".join(_shown(line)).strip()) >= shortest:
+                found[shown] = f"${printable(name)[:_LONGEST_NAME]}"
     return sorted(found.items(), key=lambda pair: -len(pair[0]))
 
 

@@ -68,7 +68,8 @@ def test_a_host_that_is_itself_a_secret_is_not_shown():
     ("log", "lines"),
     [
         ("a\r\nb\r\n", ["a", "b"]),
-        ("\r 1%| |\r50%|#|\r\x1b[K\nboom", ["50%|#|", "boom"]),
+        ("\r 1%| |\r50%|#|\r\nboom", ["50%|#|", "boom"]),
+        ("start\n\r50%|#|\r\x1b[K\nboom", ["start", "boom"]),
         ("\r1%| | 1\n\r5%| | a\x1b[A\n\r9%| | b\x1b[A\r2%| | 2\n\nboom", ["9%| | b", "boom"]),
         ("start\n" + "".join(f"{n}%|#|\n" for n in range(99)), ["start", "98%|#|"]),
         ("\x1b]0;title\x07\x1b[1;31mred\x1b[0m\x00\x07\u202e\x1b(B", ["red"]),
@@ -76,7 +77,7 @@ def test_a_host_that_is_itself_a_secret_is_not_shown():
         ("x" * 500 + "end", ["x" * 200 + " ... " + "x" * 197 + "end"]),
         ("".join(f"{n}\n" for n in range(100)), [str(n) for n in range(70, 100)]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_log_ends_as_a_terminal_would_leave_it(log, lines):
     assert last_lines(log.encode(), False, []) == lines
