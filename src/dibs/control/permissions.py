@@ -4,7 +4,6 @@ from enum import Enum, auto
 
 from dibs.model.errors import Forbidden
 from dibs.model.job import JobRecord
-from dibs.model.ownership import ONLY_OWNER, ONLY_READERS
 from dibs.model.people import Level, User
 from dibs.model.settings import Settings, Visibility
 
@@ -45,14 +44,22 @@ def may_read_of(caller: User, owner_id: int) -> bool:
 def readable(caller: User, job: JobRecord) -> JobRecord:
     """Returns the job, or refuses if the caller may not see all of it."""
     if not may_read(caller, job):
-        raise Forbidden(f"job {job.id} {ONLY_READERS}")
+        raise not_readable(f"job {job.id}")
     return job
+
+
+def not_readable(subject: str) -> Forbidden:
+    """Returns the refusal of a job or a group, which holds whatever it was asked for."""
+    return Forbidden(
+        f"{subject} is someone else's; only its owner or an admin can use it, and leads can "
+        "look into it"
+    )
 
 
 def changeable(caller: User, job: JobRecord) -> JobRecord:
     """Returns the job, or refuses if the caller may not change it."""
     if job.user_id != caller.id and caller.level is not Level.ADMIN:
-        raise Forbidden(f"job {job.id} {ONLY_OWNER}")
+        raise Forbidden(f"job {job.id} is someone else's; only its owner or an admin can do that")
     return job
 
 

@@ -7,7 +7,6 @@ from dibs.cli.output import line, say
 from dibs.client import groups
 from dibs.client.cloud_outputs import download_outputs, is_cloud_job
 from dibs.model.errors import DibsError
-from dibs.model.ownership import needing_ownership
 from dibs.model.text import os_to_wire, plural, printable
 from dibs.model.units import describe_size
 from dibs.snapshots.results import lower_priority
@@ -32,8 +31,7 @@ def fetch(job: str, paths: tuple[str, ...], to: str | None, overwrite: bool) -> 
     folder of its own.
     """
     connection = connect()
-    with needing_ownership():
-        found = groups.find(connection, job, to_change=True)
+    found = groups.find(connection, job, to_change=True)
     if is_cloud_job(found):
         # `dibs fetch JOB FOLDER` has always named the folder for a cloud job's files.
         if to is None and len(paths) == 1 and paths[0] not in found["output_files"]:

@@ -20,7 +20,6 @@ from dibs.client.streams.forward import Forwarder, Listening, PortPair
 from dibs.client.streams.job_url import ends_of_log, url_in
 from dibs.model.errors import DibsError, Invalid, Unavailable, WrongState
 from dibs.model.loopback import DEFAULT_PORT
-from dibs.model.ownership import needing_ownership
 from dibs.model.text import quote
 
 # A program prints its URL a moment after it begins to listen. One that takes longer than the
@@ -59,8 +58,7 @@ def forward(job: str, ports: list[PortPair], rank: int) -> None:
     Without a REMOTE, it is the port that --port gave the job. Only your own account can connect.
     """
     connection = connect()
-    with needing_ownership():
-        found = connection.get("/api/v1/lookup", job=job)
+    found = connection.get("/api/v1/lookup", job=job)
     job_id = found["job_id"]
     if found["is_terminal"]:
         raise WrongState(f"job {job_id} is not running; it is {found['status']}")

@@ -14,13 +14,12 @@ from msgspec.structs import replace
 
 from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs.actions import no_such_job
-from dibs.control.permissions import may_read, may_read_of, readable, visibility_scope
+from dibs.control.permissions import may_read, may_read_of, not_readable, readable, visibility_scope
 from dibs.control.state.view import StateView
-from dibs.model.errors import Forbidden, Invalid, NotFound
+from dibs.model.errors import Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
 from dibs.model.job_numbers import EXACT, read_number
-from dibs.model.ownership import ONLY_READERS
 from dibs.model.people import User
 from dibs.model.submission import JobOptions
 from dibs.model.summary import JobSummary, summary_of
@@ -49,7 +48,7 @@ def resolve(
     if isinstance(found, JobRecord):
         return readable(caller, found)
     if not may_read(caller, found.member):
-        raise _not_readable(found.id)
+        raise not_readable(found.id)
     return found
 
 
@@ -100,7 +99,7 @@ def id_to_await(state: StateView, caller: User, reference: str) -> str:
     if not (matches := _search_history(state, caller, reference)):
         return resolve(state, caller, reference).id  # raises the same refusal as other commands
     if not may_read_of(caller, matches[found := _only(reference, matches)].user_id):
-        raise _not_readable(found)
+        raise not_readable(found)
     return found
 
 
@@ -292,7 +291,3 @@ def _describe(its_id: str, job: JobSummary) -> str:
     if its_id != job.id:
         return "group"
     return f"{job.status}, deleted" if job.deleted else job.status
-
-
-def _not_readable(its_id: str) -> Forbidden:
-    return Forbidden(f"{its_id} {ONLY_READERS}")

@@ -23,7 +23,6 @@ from dibs.client.streams.side_command import CommandEnd, run_beside
 from dibs.client.streams.standard_streams import STDIN
 from dibs.model.errors import Invalid, WrongState, not_interactive
 from dibs.model.frames import Channel
-from dibs.model.ownership import needing_ownership
 
 Write = Callable[[Channel, bytes], None]
 Run = Callable[[OutgoingInput | None, Write], CommandEnd]
@@ -38,8 +37,7 @@ def attach(job: str) -> None:
     Ctrl-\\ and then d detaches again. If the job ends, this exits with its code.
     """
     connection = connect()
-    with needing_ownership():
-        found = connection.get("/api/v1/lookup", job=job, to_change=True)
+    found = connection.get("/api/v1/lookup", job=job, to_change=True)
     job_id = found["job_id"]
     if not found.get("interactive"):
         raise not_interactive(job_id)

@@ -12,7 +12,6 @@ from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid, NotFound, Unavailable, WrongState
 from dibs.model.frames import Channel, json_frame
 from dibs.model.job import JobRecord, ref_to
-from dibs.model.ownership import needing_ownership
 from dibs.model.people import User
 from dibs.model.streams import Stream, StreamOpening, StreamRequest
 
@@ -31,8 +30,7 @@ class StreamCall:
         """The job that the client names, in any state, if the caller owns it or is an admin."""
         if self.opening.job is None:
             raise Invalid("this kind of stream needs a job")
-        with needing_ownership():
-            job = lookup.resolve_job(self.loop.state, self.caller, self.opening.job, to_change=True)
+        job = lookup.resolve_job(self.loop.state, self.caller, self.opening.job, to_change=True)
         return changeable(self.caller, job)
 
     def running_replica(self) -> AttemptRef:
