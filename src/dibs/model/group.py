@@ -25,6 +25,8 @@ class GroupRecord(Struct, frozen=True):
     held: int  # of those that wait
     retried: dict[Status, int]  # the kept jobs that a retry has replaced, by how they ended
     causes: list[Cause]  # of its failed jobs that are kept
+    # Of its failed jobs, or else of its cancelled ones: some are kept, each with its environment.
+    can_run_as_they_did: bool
 
     @property
     def status(self) -> Status:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import DecodeError, Raw, Struct, json
 from msgspec.structs import replace
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from dibs.model.job import JobFilter
 from dibs.model.job_results import flattened
@@ -51,6 +51,13 @@ def error_lines(reader: Reader, group_id: str) -> Iterator[tuple[str, str]]:
     rows = reader.narrowed(query, JobFilter(group_id=group_id, latest=True))
     for job_id, (error, detail, parts) in {row[0]: row[1:] for row in rows}.items():
         yield job_id, _error_line(error, detail, _FAILURES.decode(parts)[0] if parts else _NOTHING)
+
+
+def have_environments(reader: Reader, group_id: str, status: Status) -> bool:
+    """Whether a group keeps unreplaced jobs of this status, and each still has its environment."""
+    shortest = func.min(func.length(jobs.c.payload_digest))
+    query = select(shortest).where(jobs.c.status + "" == status.value)
+    return bool(reader.narrowed(query, JobFilter(group_id=group_id, latest=True)).scalar())
 
 
 def table_rows(reader: Reader, wanted: JobFilter, now: float, whole: bool) -> dict[int, TableRow]:

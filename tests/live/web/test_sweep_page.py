@@ -1,6 +1,7 @@
 """A sweep's causes, table and plot, and a log that a progress bar fills, in real Chromium."""
 
 import csv
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -76,3 +77,16 @@ def test_the_line_before_twenty_thousand_updates_of_a_progress_bar_is_in_view(la
     expect(lines).to_have_text(["before", f"{0:0100}|bar 20000"])
     lab.open_gate("on")
     expect(lines).to_have_text(["before", "done", "after"])
+
+
+def test_failures_whose_environment_has_expired_offer_the_command_that_retries_them(lab, new_tab):
+    group = lab.post("/api/v1/jobs", {"command": ["false", "{index}"], "array": "1-2"})["group_id"]
+    assert lab.get(f"/api/v1/groups/{group}/wait", timeout=55)["is_terminal"]
+    lab.stop()
+    lab.sql(f"UPDATE jobs SET completed_at = completed_at - {15 * 86400}")
+    lab.start()
+    page = new_tab(lab.holding(lab.new_token())).go(f"jobs?group={group}")
+    shows(page, command := f"dibs retry {group} --failed")
+    expect(page.get_by_role("button", name=re.compile("^Retry|changes"))).to_have_count(0)
+    lab.dibs(*command.split()[1:])
+    expect(page.get_by_role("button", name="Retry failures")).to_be_visible()

@@ -18,7 +18,7 @@ from dibs.model.people import User
 from dibs.model.states import ENDED, Status
 from dibs.store import history
 from dibs.store.reader import Reader
-from dibs.store.sweep_rows import error_lines
+from dibs.store.sweep_rows import error_lines, have_environments
 
 
 class GroupQueries:
@@ -107,4 +107,7 @@ def _read_group(reader: Reader, group: GroupRef) -> GroupRecord:
     result = group_result(reader, group.id)
     retried = history.count_retried(reader, group.id)
     causes = by_cause(error_lines(reader, group.id)) if result.counts[Status.FAILED] else []
-    return GroupRecord(group.id, group.member, result.counts, result.deleted, 0, retried, causes)
+    setback = Status.FAILED if result.counts[Status.FAILED] else Status.CANCELLED
+    is_whole = bool(result.counts[setback]) and have_environments(reader, group.id, setback)
+    counts, deleted = result.counts, result.deleted
+    return GroupRecord(group.id, group.member, counts, deleted, 0, retried, causes, is_whole)

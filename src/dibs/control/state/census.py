@@ -58,6 +58,8 @@ class JobCensus:
             if self._memos and (is_new or job.status in (Status.FAILED, Status.CANCELLED)):
                 self._memos.pop(job.group_id or "", None)
             self._sort(job)
+        if self._memos and not changes.erased_payloads.keys() <= changes.changed_jobs.keys():
+            self._memos.clear()  # environments have expired, and only their jobs' numbers are known
         for job in changes.deleted_jobs:
             # Two purges that overlap may both delete a job, so it cannot just be subtracted.
             self._ended = None

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from dibs.control.jobs import actions
+from dibs.control.jobs import actions, environments
 from dibs.control.services import group_queries
+from dibs.control.services.dashboard.allowed_actions import actions_on
 from dibs.model.errors import DibsError
 from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter
@@ -163,3 +164,28 @@ def test_a_scenario_matches_the_cards_once_for_all_of_a_sweeps_jobs(rig):
         scenario = write_scenario(rig.state.scheduler.history())
     assert [job["resources"] for job in scenario["jobs"][2:]] == [{"nvidia.com/gpu": 1}] * 48
     assert calls["suits"] == 2
+
+
+@pytest.mark.both_databases
+@pytest.mark.parametrize("fate", ["expired", "deleted"])
+def test_a_sweep_offers_a_retry_only_while_its_failures_can_run_as_they_did(rig, fate):
+    group, (failed, done) = sweep(rig, 2)
+    rig.end(failed, exit_code=1)
+    rig.end(done, exit_code=0)
+
+    async def check():
+        served, job = Served(rig), rig.job(failed)
+
+        async def offers():
+            summary = await served.service.groups.summary(group)
+            return actions_on(served.loop.state, ALICE, summary)
+
+        assert await offers() == ["retry", "delete"]
+        if fate == "expired":
+            digests = {job.number: job.payload_digest}
+            await served.loop.do(lambda state: environments.erase(state, digests))
+        else:
+            await served.loop.do(lambda state: state.changes.deleted_jobs.append(job))
+        assert await offers() == ["delete"]
+
+    asyncio.run(check())

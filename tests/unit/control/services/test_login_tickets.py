@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.control.services.authentication import TICKET_SECONDS, LoginTickets
+from dibs.control.services.people.authentication import TICKET_SECONDS, LoginTickets
 from dibs.model.errors import Unauthenticated
 from dibs.model.people import Token
 from tests.support.rig import HandClock

@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.control.services.authentication import AuthThrottle
+from dibs.control.services.people.authentication import AuthThrottle
 from dibs.model.errors import TooManyTries
 
 

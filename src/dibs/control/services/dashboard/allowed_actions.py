@@ -24,7 +24,7 @@ def may_submit(state: StateView, caller: User) -> bool:
 def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord) -> list[str]:
     if isinstance(subject, GroupRecord):
         job, present = subject.member, {status for status, n in subject.counts.items() if n}
-        retriable = not present.isdisjoint({Status.FAILED, Status.CANCELLED})
+        retriable = subject.can_run_as_they_did
         held, waiting = subject.held, sum(subject.counts[each] for each in _WAITING)
     else:
         job, present = subject, {subject.status}

@@ -4,7 +4,9 @@ import { post, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { number, plural } from "../core/format.js";
 import { link } from "../core/route.js";
+import { viewer } from "../core/session.js";
 import { button, card, muted } from "./basics.js";
+import { copyable } from "./copy.js";
 import { retryWithChanges } from "./job-edit.js";
 import { idLink, surprise } from "./job-words.js";
 import { report } from "./toast.js";
@@ -50,8 +52,16 @@ export function causesCard(row) {
     );
   }
   const count = group.causes.length + group.other_causes;
-  return (
-    count > 0 &&
-    card("Failures", muted(plural(count, "cause")), h("ul.items.causes", group.causes.map(item)), others(group, group.causes.length))
-  );
+  const list = h("ul.items.causes", group.causes.map(item));
+  return count > 0 && card("Failures", muted(plural(count, "cause")), list, others(group, group.causes.length), whyNotHere(row));
+}
+
+/** Tells the owner of failed jobs that the page does not offer to retry how to run them again. */
+function whyNotHere({ job, group, actions }) {
+  if (actions.includes("retry") || job.user !== viewer.me.name || !viewer.may_submit) return null;
+  if (job.config_name) return h("p.aside", "Their environment has been erased, with their config. Submit that anew.");
+  return [
+    h("p.aside", "Their environment has been erased. This runs them again with that of your terminal:"),
+    copyable(`dibs retry ${group.group_id} --failed`, "the retry command"),
+  ];
 }
