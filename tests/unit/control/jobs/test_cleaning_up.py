@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from contextlib import closing
 from itertools import count
 
 import psycopg
@@ -319,6 +320,19 @@ def test_what_the_last_release_stored_and_deleted_keeps_its_outcome(
         statuses = [follower_status(rig, after=[each]) for each in (done, failed, group)]
         assert statuses == ["running", "cancelled", "cancelled"]
         purge(rig)
+
+
+@pytest.mark.sqlite_only
+def test_an_index_means_the_retry_that_the_last_release_deleted_and_not_the_job_before(tmp_path):
+    shutil.copy(HERE / "0006.db", db := str(tmp_path / "dibs.db"))
+    ((failed, group),) = sql(db, "SELECT id, group_id FROM jobs WHERE number = 2")
+    sql(db, """UPDATE jobs SET spec = replace(spec, '[["lr",', '[["index",') WHERE number < 3""")
+    retries = f"(7, 'e7', '{group}', 'failed', '{failed}'), (8, 'e8', '{group}', 'completed', 'e7')"
+    sql(db, f"INSERT INTO erased_members VALUES {retries}")
+    with closing(Store.open(db)) as store, store.read() as reader:
+        number = reader.job(failed).group_number
+        found = history.in_numbered_group(reader, number, 2, JobFilter())
+    assert (found.id, found.status, found.deleted) == ("e8", "completed", True)
 
 
 def test_the_retry_of_a_follower_is_refused_if_what_it_followed_left_no_tombstone(rig):

@@ -34,6 +34,7 @@ def upgrade() -> None:
             postgresql_where=is_set,
         )
     _fill_in_jobs(_number_groups())
+    _index_tombstones()
     _add_dependency_lists()
     _list_failures()
 
@@ -57,6 +58,27 @@ def _number_groups() -> dict[str, int]:
         update = sa.text("UPDATE tombstones SET group_number = :number WHERE group_id = :id")
         connection.execute(update, [{"id": group, "number": n} for group, n in numbers.items()])
     return numbers
+
+
+def _index_tombstones() -> None:
+    """Gives an array's deleted jobs the index of a kept job that they retry, or that retries them.
+
+    Otherwise `123_4` would mean a job whose retry was deleted. No other index was ever stored.
+    """
+    members = sa.text(
+        "SELECT id, retry_of, array_index, number FROM jobs WHERE array_index IS NOT NULL"
+        " UNION ALL SELECT id, retry_of, NULL, number FROM tombstones WHERE group_id IS NOT NULL"
+        " ORDER BY number"
+    )
+    connection, first_of, indices, deleted = op.get_bind(), dict[str, str](), {}, []
+    for job_id, retry_of, index, _ in connection.execute(members):
+        first = first_of[job_id] = first_of.get(retry_of, retry_of) or job_id
+        if index is None:
+            deleted.append((job_id, first))
+        else:
+            indices[first] = index
+    if known := [{"id": job, "at": indices[first]} for job, first in deleted if first in indices]:
+        connection.execute(sa.text("UPDATE tombstones SET array_index = :at WHERE id = :id"), known)
 
 
 def _list_failures() -> None:
