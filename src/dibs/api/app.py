@@ -14,8 +14,8 @@ from dibs.api.errors import to_response
 from dibs.api.fast_submit import FastSubmit
 from dibs.api.joining import ServerInfo
 from dibs.api.routes import COMPONENTS, Routes, options_handler
-from dibs.control.services.authentication import Authenticator
 from dibs.control.services.facade import Service
+from dibs.control.services.people.authentication import Authenticator
 
 routes = Routes("service")
 

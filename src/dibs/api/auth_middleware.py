@@ -13,8 +13,8 @@ from dibs.api.errors import Problem, headers_for, status_of
 from dibs.api.monitoring import PROBE_PATHS
 from dibs.api.stream_socket import serve_stream
 from dibs.api.worker_socket import serve_worker
-from dibs.control.services.authentication import Authenticator, Credentials
 from dibs.control.services.facade import Service
+from dibs.control.services.people.authentication import Authenticator, Credentials
 from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge
 from dibs.model.frames import STREAM_PATH

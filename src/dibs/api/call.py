@@ -10,8 +10,8 @@ from litestar import Request
 from dibs.api.joining import ServerInfo
 from dibs.control.jobs import lookup
 from dibs.control.policy.redaction import Redactor
-from dibs.control.services.authentication import Authenticator, Identity
 from dibs.control.services.facade import Query, Service, UseCase
+from dibs.control.services.people.authentication import Authenticator, Identity
 from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.group import GroupRef

@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from dibs.control.services.authentication import Authenticator, Credentials, Identity
 from dibs.control.services.facade import Service
+from dibs.control.services.people.authentication import Authenticator, Credentials, Identity
 from dibs.model.streams import StreamClosed
 
 

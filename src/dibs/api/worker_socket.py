@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import msgpack
 
-from dibs.control.services.authentication import Authenticator, Credentials
 from dibs.control.services.facade import Service
+from dibs.control.services.people.authentication import Authenticator, Credentials
 from dibs.model import worker_protocol
 from dibs.model.errors import DibsError, TooManyTries, Unavailable
 

@@ -33,6 +33,20 @@ OWNER_ID = 1
 EVERYONE = "all"
 
 
+class AccountMark(Struct, frozen=True):
+    """What tells a user's Unix account from a later one of the same name."""
+
+    uid: int
+    listed_ns: int | None = None  # when /etc/passwd had last changed, if the account was in it
+
+
+class LostLink(Struct, frozen=True):
+    """The Unix account from which the server has unlinked a user."""
+
+    account: str
+    cause: str  # what became of it, such as "was removed"
+
+
 class User(Struct, frozen=True, omit_defaults=True):
     id: int
     name: str
@@ -41,6 +55,8 @@ class User(Struct, frozen=True, omit_defaults=True):
     unix_user: str | None = None
     disabled: bool = False
     created_at: float | None = None
+    account_mark: AccountMark | None = None  # None until its account has been looked up
+    lost_link: LostLink | None = None
 
 
 class Team(Struct, frozen=True, omit_defaults=True):

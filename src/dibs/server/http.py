@@ -17,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dibs.api.auth_middleware import PEER
 from dibs.backends.multiplexer import keep_send_queue_short
-from dibs.control.services.authentication import Peer
+from dibs.control.services.people.authentication import Peer
 from dibs.home import Home
 from dibs.model import worker_protocol
 from dibs.model.errors import Invalid

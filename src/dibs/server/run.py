@@ -23,8 +23,9 @@ from dibs.backends.protocol import Backends
 from dibs.backends.workers import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.policy.start_checks import NO_PROVIDER
-from dibs.control.services.authentication import Authenticator
 from dibs.control.services.facade import Service
+from dibs.control.services.people import account_watch
+from dibs.control.services.people.authentication import Authenticator
 from dibs.control.state.clock import SystemClock
 from dibs.home import ON_DEMAND_VARIABLE, VISIBILITY_VARIABLES, Home, create_log_folder
 from dibs.model.backend_messages import Report
@@ -267,7 +268,9 @@ async def _serve(
     keeping_trees = asyncio.create_task(service.snapshots.keep())
     expiring_logs = asyncio.create_task(service.log_retention.keep())
     trimming = asyncio.create_task(return_memory_when_idle(lambda: loop.version))
+    watching_accounts = asyncio.create_task(account_watch.watch(loop))
     await server.serve(listeners)
+    watching_accounts.cancel()
     trimming.cancel()
     expiring_logs.cancel()
     catching_up.cancel()

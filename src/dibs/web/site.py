@@ -11,7 +11,7 @@ from msgspec import json
 
 from dibs.api.auth_middleware import credentials_of, refuse
 from dibs.api.dashboard.common import PREFIX
-from dibs.control.services.authentication import Authenticator
+from dibs.control.services.people.authentication import Authenticator
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
 
 _FOLDER = Path(__file__).with_name("static")

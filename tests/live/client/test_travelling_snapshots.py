@@ -280,6 +280,13 @@ def test_a_root_worker_fills_a_shared_copy_with_the_submitters_rights(site):
     words = ("run", "--snapshot", "--target", "worker", "--shell", line)
     ran = site.bob.dibs(*words, cwd=tree, env=env, program=AS_DAEMON)
     assert ran.stdout == "ignored daemon\n"
+    # The submitter names that copy, so whoever has lost the account must not get its files.
+    job = site.bob.get("/api/v1/jobs", mine=True, limit=1)["jobs"][0]["job_id"]
+    site.call("PATCH", "/api/v1/users/bob", {"unix_user": None})
+    try:
+        assert "no longer your Unix account" in site.bob.dibs("fetch", job, code=1).stderr
+    finally:
+        site.call("PATCH", "/api/v1/users/bob", {"unix_user": "daemon"})
 
 
 def test_input_awaits_the_tree_and_a_running_gangs_files_are_fetched_as_they_grow(site, laptop):

@@ -13,16 +13,16 @@ from tests.support.programs.predictor import CLOUD_CONFIG
 from tests.support.terminals import UserTerminal
 
 
+def change(*command):
+    # Tests beside this one may be holding the lock on the account files.
+    eventually(lambda: subprocess.run(command, capture_output=True).returncode == 0, command)
+
+
 @pytest.fixture(scope="module")
 def accounts():
     if os.geteuid() != 0:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("this test needs root")
     ada, bob, group = (f"dibs-{name}-{os.getpid()}" for name in ("ada", "bob", "lab"))
-
-    def change(*command):
-        # Tests beside this one may be holding the lock on the account files.
-        eventually(lambda: subprocess.run(command, capture_output=True).returncode == 0, command)
-
     change("groupadd", group)
     change("useradd", "--no-create-home", "--groups", group, ada)
     change("useradd", "--no-create-home", bob)
@@ -100,6 +100,37 @@ def test_one_user_cannot_read_or_signal_anothers_job_nor_reach_the_servers_state
     assert attempt(lab.ada, f"kill -0 {pid}")[0] == "completed"
     lab.ada.cancel(job)
     eventually(lambda: not is_alive(pid))
+
+
+def test_an_account_that_is_made_again_is_not_the_old_user_until_an_admin_says_so(lab, request):
+    name, uid = f"dibs-cy-{os.getpid()}", 200_000 + 2 * os.getpid()
+
+    def make(uid):
+        change("useradd", "--no-create-home", "--no-log-init", "--uid", str(uid), name)
+
+    make(uid)
+    request.addfinalizer(lambda: change("userdel", "--force", name))
+    cy = lab.add_user("cy", "admin", unix_user=name)
+    job = cy.shell("id -u", hold=True)
+    change("userdel", "--force", name)
+    try:
+        eventually(lambda: name in lab.dibs("audit", "--action", "user.unlink").stdout)
+    finally:
+        make(uid)
+    assert "which was removed" in whoami_on(lab.team_socket, name)["detail"]
+    assert lab.dibs("user", "relink", "cy").stdout.split()[-1] == name
+    assert whoami_on(lab.team_socket, name)["name"] == "cy"
+
+    lab.kill()
+    change("usermod", "--uid", str(uid + 1), name)
+    lab.restart()
+    cy.post(f"/api/v1/jobs/{job}/release")
+    assert "dibs user relink cy" in lab.dibs("why", job).stdout
+    assert f"now has the uid {uid + 1}" in whoami_on(lab.team_socket, name)["detail"]
+    assert f"the account {name}" in lab.dibs("user", "list").stdout
+    lab.dibs("user", "relink", "--all")
+    assert cy.output(job) == f"{uid + 1}\n"
+    assert "Nobody has" in lab.dibs("user", "relink", "--all").stdout
 
 
 def test_rights_are_dropped_before_the_directory_is_entered(lab):

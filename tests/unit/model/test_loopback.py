@@ -15,7 +15,7 @@ def test_these_stay_on_the_machine(host):
 
 @pytest.mark.parametrize(
     "host",
-    ["", "127.lab.example", "localhost.example", "10.0.0.1", "::ffff:10.0.0.1", "::11", "1::"],,
+    ["", "127.lab.example", "localhost.example", "10.0.0.1", "::ffff:10.0.0.1", "::11", "1::"],
 )
 def test_these_may_leave_it(host):
     assert not is_loopback(host)

@@ -14,8 +14,8 @@ from dibs.api.v1.people import UserView, user_view
 from dibs.control.people import tokens
 from dibs.control.people.team_queues import queue_of_user
 from dibs.control.permissions import visibility_scope
-from dibs.control.services.authentication import TICKET_SECONDS
 from dibs.control.services.dashboard import allowed_actions, cluster, offers
+from dibs.control.services.people.authentication import TICKET_SECONDS
 from dibs.model.resources import Target
 
 _HEARTBEAT_SECONDS = 5.0

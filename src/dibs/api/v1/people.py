@@ -15,8 +15,8 @@ from dibs.control.people import tokens
 from dibs.control.people import users as people
 from dibs.control.people.imports import ImportForm, ImportReport
 from dibs.control.people.users import NewUser, TeamSummary, UserChange
-from dibs.control.services.authentication import session_cookie_name
-from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Token, User
+from dibs.control.services.people.authentication import session_cookie_name
+from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, LostLink, Token, User
 from dibs.model.units import unit_warnings
 
 _USERS, _TEAMS, _TOKENS = "/api/v1/users", "/api/v1/teams", "/api/v1/tokens"
@@ -26,7 +26,10 @@ routes = Routes("people")
 
 
 class UserView(Struct, kw_only=True):
-    """A user. `owner` marks the Unix account that runs the server."""
+    """A user. `owner` marks the Unix account that runs the server.
+
+    `lost_link` has the Unix account from which the server unlinked them, and what became of it.
+    """
 
     id: int
     name: str
@@ -34,6 +37,7 @@ class UserView(Struct, kw_only=True):
     priority: int
     team: str | None
     unix_user: str | None
+    lost_link: LostLink | None
     disabled: bool
     owner: bool
     created_at: datetime | None
@@ -225,6 +229,7 @@ def user_view(user: User) -> UserView:
         priority=PRIORITY_OF[user.level],
         team=user.team,
         unix_user=user.unix_user,
+        lost_link=user.lost_link,
         disabled=user.disabled,
         owner=user.id == OWNER_ID,
         created_at=moment_if(user.created_at),

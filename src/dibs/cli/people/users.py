@@ -7,6 +7,7 @@ import click
 from dibs.cli.common import (
     ROLE,
     TEXT,
+    confirm,
     connect,
     examples,
     format_option,
@@ -16,6 +17,8 @@ from dibs.cli.common import (
     read_input,
 )
 from dibs.cli.output import line, print_json, print_result, print_table, say
+from dibs.model.errors import DibsError, Invalid, NotFound
+from dibs.model.text import quote
 
 _USERS, _TEAMS = "/api/v1/users", "/api/v1/teams"
 
@@ -97,6 +100,54 @@ def set_user(name: str, as_json: bool, **form: str | None) -> None:
 
 
 @user.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1, type=TEXT)
+@click.option("--all", "everyone", is_flag=True, help="Everyone who lost a link, if not disabled.")
+@click.option("--force", is_flag=True, help="Do not ask first.")
+@format_option()
+@examples("dibs user relink ada", "dibs user relink --all")
+def relink(names: tuple[str, ...], everyone: bool, force: bool, as_json: bool) -> None:
+    """Link users again to Unix accounts that were renumbered or made anew.
+
+    Whoever has such an account then gets that user's jobs, logs and role.
+    """
+    if bool(names) == everyone:
+        raise click.UsageError("name the users, or give --all")
+    connection = connect()
+    users = {each["name"]: each for each in connection.get(_USERS)["users"]}
+    if missing := [name for name in names if name not in users]:
+        raise NotFound(f"there is no user {quote(missing[0])}; `dibs user list` shows them")
+    if intact := [name for name in names if not users[name]["lost_link"]]:
+        raise Invalid(f"{quote(intact[0])} has lost no link; `dibs user set` makes one")
+    chosen = [users[name] for name in dict.fromkeys(names)]
+    if everyone and (chosen := _to_relink(list(users.values()))):
+        losses = "".join(f"{u['name']}: {_loss_of(u)}\n" for u in chosen)
+        confirm(f"{losses}Is each of these accounts still the same person's?", force)
+    done, failures = [], []
+    for each in chosen:
+        change = {"unix_user": each["lost_link"]["account"]}
+        try:
+            done.append(connection.call("PATCH", named_path(_USERS, each["name"]), change))
+        except Invalid as error:  # its account is gone for good, which must not hold up the others
+            failures.append(f"{each['name']} is not linked: {error}")
+    if as_json:
+        print_json(done)
+    elif done:
+        _print_users(done)
+    elif not failures:
+        line("Nobody has a link to renew.")
+    say(*(warning for each in done for warning in each["warnings"]), *failures[:-1])
+    if failures:
+        raise DibsError(failures[-1])
+
+
+def _to_relink(users: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the enabled users who have lost an account that no other user has got since."""
+    taken = {each["unix_user"] for each in users}
+    lost = (each for each in users if each["lost_link"] and not each["disabled"])
+    return [each for each in lost if each["lost_link"]["account"] not in taken]
+
+
+@user.command()
 @name_argument
 @format_option()
 @examples("dibs user disable ada")
@@ -172,12 +223,18 @@ def _change(name: str, change: dict[str, Any], as_json: bool) -> None:
     say(*changed["warnings"])
 
 
+def _loss_of(user: dict[str, Any]) -> str:
+    return "the account {account} {cause}".format_map(user["lost_link"])
+
+
 def _print_users(users: list[dict[str, Any]]) -> None:
     def note(each: dict[str, Any]) -> str:
-        return "runs the server" if each["owner"] else "disabled" if each["disabled"] else ""
+        if each["owner"] or each["disabled"]:
+            return "runs the server" if each["owner"] else "disabled"
+        return _loss_of(each) if each["lost_link"] else ""
 
     rows = [(u["id"], u["name"], u["role"], u["team"], u["unix_user"], note(u)) for u in users]
-    print_table(("ID", "NAME", "ROLE", "TEAM", "UNIX USER", "NOTE"), rows)
+    print_table(("ID", "NAME", "ROLE", "TEAM", "UNIX USER", "NOTE"), rows, wrapped="NOTE")
 
 
 def _print_import(users: list[dict[str, Any]], dry_run: bool) -> None:

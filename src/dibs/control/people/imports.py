@@ -128,9 +128,14 @@ def _step(state: StateView, person: Person, faults: AccountFaults, link: bool) -
     user = before or User(0, person.name, Level.RESEARCHER, created_at=state.clock.wall())
     stated = {field: value for field in _FIELDS if (value := getattr(person, field)) is not UNSET}
     was_unlinked = person.name in state.directory.unlinked
-    if link and not (user.unix_user or was_unlinked):
+    if link and not (user.unix_user or user.lost_link or was_unlinked):
         stated.setdefault("unix_user", person.name)
+    if stated.get("unix_user", user.unix_user) != user.unix_user:
+        stated |= {"account_mark": None, "lost_link": None}
     user = structs.replace(user, **stated)
+    # The same file is imported time and again, so it does not vouch for a replaced account.
+    if before and before.lost_link and user.unix_user == before.lost_link.account:
+        user = structs.replace(user, unix_user=None, lost_link=before.lost_link)
     # An account that has since been removed must not keep the file from being imported again.
     if user.unix_user and user.unix_user != (before and before.unix_user):
         if fault := faults[user.unix_user]:
@@ -220,6 +225,8 @@ def _show(state: StateView, step: _Step, queue: str) -> ImportedUser:
             for field, label in _FIELDS.items()
             if getattr(before, field) != getattr(user, field)
         ]
+    if user.lost_link:
+        notes.append(f"their Unix account {user.lost_link.cause}: see `dibs user relink`")
     if user.id == OWNER_ID or user.disabled:
         notes.append("stays disabled" if user.disabled else "runs the server, and stays as it is")
     is_same = user == before and not step.budgets
@@ -252,7 +259,7 @@ def _warnings(state: StateView, imported: list[User]) -> Iterator[str]:
             "read and signal each other, and they need their tokens on the Unix socket too"
         )
     unlinked = (user for user in active if not directory.account_of(user, state.settings))
-    if directory.runs_as_root and (names := [user.name for user in unlinked]):
+    if directory.runs_as_root and (names := [u.name for u in unlinked if not u.lost_link]):
         yield (
             f"this root server will not run the jobs of {listing(names)}, who are linked to no "
             "Unix account; import again with --link, or add a column unix_user"

@@ -98,7 +98,7 @@ def refuse_new_command(state: StateView, caller: User, job: JobRecord, ref: Atte
     if node := _node_of(state, ref):
         _require_trust(state, caller, node, action)
     account = job.attempts[ref.number - 1].parts[ref.rank].account
-    if account and account != (caller.unix_user or state.settings.default_unix_user):
+    if account and account != state.directory.account_on_root_worker(caller, state.settings):
         raise Forbidden(
             f"job {job.id} runs as {account}, which is no longer the account of {caller.name}, so "
             "they cannot run a command beside it"

@@ -1,17 +1,18 @@
 """Adding and changing users and teams."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs import accounts
-from dibs.control.people import tokens, trust_checks
+from dibs.control.people import account_marks, tokens, trust_checks
 from dibs.control.people.team_queues import queue_of_team
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.accounting import BudgetScope
 from dibs.model.errors import Invalid, WrongState
-from dibs.model.people import OWNER_ID, Team, User, check_handle, read_level
+from dibs.model.people import OWNER_ID, AccountMark, LostLink, Team, User, check_handle, read_level
 from dibs.model.queue import children_of, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.text import check_name, did_you_mean, listing, quote
@@ -61,7 +62,8 @@ def add_user(
         raise WrongState(f"the user {quote(other.name)} exists; `dibs user set` changes them")
     level, now = read_level(form.role), state.clock.wall()
     user = User(directory.last_id + 1, name, level, form.team, form.unix_user, created_at=now)
-    _check_links(state, user, None)
+    _check_team(state, user)
+    user = _linked(state, user)
     trust_checks.refuse_acting_as(state, caller, user, f"add {name}, who would be trusted there")
     state.audit(caller, "user.add", name, describe(user))
     warnings = store(state, caller, user)
@@ -78,8 +80,10 @@ def change_user(
     if "role" in stated:
         stated["level"] = read_level(stated.pop("role"))
     user = structs.replace(before, **stated)
-    _check_links(state, user, before)
-    if user.unix_user not in (None, before.unix_user):
+    _check_team(state, user)
+    if user.unix_user != before.unix_user or ("unix_user" in stated and _is_outdated(before)):
+        user = _linked(state, user)
+    if user.unix_user and (user.unix_user, user.account_mark) != _link_of(before):
         trust_checks.refuse_acting_as(state, caller, user, f"link {name} to {user.unix_user}")
     if user == before:
         return user, []
@@ -87,6 +91,36 @@ def change_user(
     old, new = describe(before), describe(user)
     state.audit(caller, f"user.{action}", name, "" if old == new else f"{old} -> {new}")
     return user, store(state, caller, user)
+
+
+def note_accounts(state: State, findings: Iterable[tuple[User, AccountMark | str]]) -> list[User]:
+    """Stores what `account_marks.examine` found of each user. Returns those that it unlinks."""
+    unlinked = []
+    for examined, finding in findings:
+        user = state.directory.user(examined.id)
+        if not user.unix_user or _link_of(user) != _link_of(examined):
+            continue  # an admin, or another review, came first
+        if isinstance(finding, AccountMark):
+            state.directory.store(structs.replace(user, account_mark=finding))
+            continue
+        lost = LostLink(user.unix_user, finding)
+        state.audit(None, "user.unlink", user.name, f"the Unix account {lost.account} {finding}")
+        unlinked.append(structs.replace(user, unix_user=None, account_mark=None, lost_link=lost))
+        state.directory.store(unlinked[-1])
+    if unlinked:
+        state.fleet.review_trust()
+    return unlinked
+
+
+def explain_lost_link(user: User, lost: LostLink | None = None) -> tuple[str, str]:
+    """Returns why a user has lost their link, or is about to, and what an admin can do."""
+    lost = lost or user.lost_link
+    assert lost is not None
+    return (
+        f"{user.name} is no longer linked to the Unix account {lost.account}, which {lost.cause}",
+        f"if the account of that name is still theirs, an admin can run `dibs user relink "
+        f"{user.name}`",
+    )
 
 
 def list_teams(state: StateView, _: User) -> list[TeamSummary]:
@@ -146,15 +180,30 @@ def check_team_name(state: StateView, name: str) -> None:
             raise Invalid(f"there is no team {quote(name)}; did you mean {quote(other)}?")
 
 
-def _check_links(state: StateView, user: User, before: User | None) -> None:
-    """Checks the team and the Unix account that a user is linked to."""
+def _check_team(state: StateView, user: User) -> None:
     if user.team is not None:
         check_team_name(state, user.team)
-    # An account that has since been removed must not keep its user from being disabled.
-    if user.unix_user is not None and user.unix_user != (before and before.unix_user):
-        accounts.look_up(check_name("the Unix account", user.unix_user))
-        if user.unix_user == state.directory.owner.unix_user:
-            raise Invalid(f"{quote(user.unix_user)} is the server's own account, which is an admin")
+
+
+def _link_of(user: User) -> tuple[str | None, AccountMark | None]:
+    return user.unix_user, user.account_mark
+
+
+def _is_outdated(user: User) -> bool:
+    """Whether the user has lost their link, or its account has been replaced by another."""
+    if user.unix_user is None:
+        return user.lost_link is not None
+    return isinstance(account_marks.examine(user.unix_user, user.account_mark), str)
+
+
+def _linked(state: StateView, user: User) -> User:
+    """Returns the user as linked to the account that now has the name in `unix_user`, if any."""
+    if user.unix_user is None:
+        return structs.replace(user, account_mark=None, lost_link=None)
+    account = accounts.look_up(check_name("the Unix account", user.unix_user))
+    if user.unix_user == state.directory.owner.unix_user:
+        raise Invalid(f"{quote(user.unix_user)} is the server's own account, which is an admin")
+    return structs.replace(user, account_mark=account_marks.mark_of(account), lost_link=None)
 
 
 def store(state: State, caller: User, user: User) -> list[str]:
@@ -171,7 +220,9 @@ def store(state: State, caller: User, user: User) -> list[str]:
             f"{listing(sharers)} share the Unix account {user.unix_user}: their jobs can read and "
             "signal each other, and they need their tokens on the Unix socket too"
         )
-    if directory.needs_account(user) and not directory.account_of(user, state.settings):
+    if user.lost_link:
+        warnings.append("; ".join(explain_lost_link(user)))
+    elif directory.needs_account(user) and not directory.account_of(user, state.settings):
         warnings.append(
             f"{user.name} has no Unix account, so this root server will not run their jobs; "
             f"`dibs user set {user.name} --unix-user ACCOUNT` links one"

@@ -3,12 +3,14 @@
 A job that fails them is deferred, with all that share its `start_check_key`, until one would pass.
 """
 
+from dibs.control.people import account_marks, users
 from dibs.control.policy import budgets
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import start_check_key
 from dibs.control.state.view import StateView
 from dibs.model.job import JobRecord
+from dibs.model.people import LostLink, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
 
@@ -24,7 +26,12 @@ def account_blocker(state: StateView, job: JobRecord) -> Reason | None:
     owner = directory.user(job.user_id)
     if job.spec.image or job.spec.cloud:
         return None
-    if not directory.needs_account(owner) or directory.account_of(owner, state.settings):
+    if not directory.needs_account(owner):
+        return None
+    if lost := owner.lost_link or _link_about_to_go(owner):
+        cause, remedy = users.explain_lost_link(owner, lost)
+        return Reason(ReasonCode.NO_ACCOUNT, cause, remedy=remedy)
+    if directory.account_of(owner, state.settings):
         return None
     return Reason(
         ReasonCode.NO_ACCOUNT,
@@ -32,6 +39,14 @@ def account_blocker(state: StateView, job: JobRecord) -> Reason | None:
         remedy=f"an admin can link one (dibs user set {owner.name} --unix-user ACCOUNT), or set "
         "default_unix_user",
     )
+
+
+def _link_about_to_go(user: User) -> LostLink | None:
+    """Returns the link that the user will lose when the server next looks at /etc/passwd."""
+    name, mark = user.unix_user, user.account_mark
+    if name and mark and (change := account_marks.listed_change(name, mark)):
+        return LostLink(name, change)
+    return None
 
 
 def start_blocker(state: State, job: JobRecord) -> Reason | None:

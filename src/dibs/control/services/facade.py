@@ -19,7 +19,7 @@ from dibs.control.services.log_retention import LogRetention
 from dibs.control.services.logs import Logs
 from dibs.control.services.metrics import MetricsSnapshot, take_snapshot
 from dibs.control.services.notifications import NotificationService
-from dibs.control.services.people import PeopleService
+from dibs.control.services.people.service import PeopleService
 from dibs.control.services.queries import Queries
 from dibs.control.services.queues import QueueService
 from dibs.control.services.snapshots import SnapshotUpkeep

@@ -31,6 +31,7 @@ from dibs.control.people import trust_checks
 from dibs.control.people.team_queues import queue_of_user
 from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.services.notifications import NotificationService
+from dibs.control.services.people import account_watch
 from dibs.control.services.queries import Queries
 from dibs.control.state.live import State
 from dibs.control.state.trees import line_of
@@ -177,6 +178,7 @@ class Submissions:
         if name := state.directory.account_of(owner, state.settings):
             # In a thread, since the lookup may ask a directory server.
             account = await asyncio.to_thread(accounts.look_up, name)
+            await account_watch.require_same(self._loop, owner, account)
         elif state.directory.needs_account(owner):
             account = accounts.NOBODY
         if account and copies:

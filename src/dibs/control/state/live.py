@@ -37,7 +37,16 @@ from dibs.model.accounting import AuditEntry, StrayPrediction
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid
-from dibs.model.job import UNREADABLE, Event, JobFilter, JobRecord, Payload, Replica, live_refs
+from dibs.model.job import (
+    SYSTEM,
+    UNREADABLE,
+    Event,
+    JobFilter,
+    JobRecord,
+    Payload,
+    Replica,
+    live_refs,
+)
 from dibs.model.node import GpuHealth, Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
@@ -178,8 +187,10 @@ class State:
         key = f"last_{kind}_id"
         return int(self.remember(key, self._meta.get(key, 0) + 1))
 
-    def audit(self, actor: User, action: str, target: str, detail: str = "") -> None:
-        self.changes.audit.append(AuditEntry(self.clock.wall(), actor.name, action, target, detail))
+    def audit(self, actor: User | None, action: str, target: str, detail: str = "") -> None:
+        """Adds an entry to the audit trail. Without an actor, it is of what dibs did by itself."""
+        name = actor.name if actor else SYSTEM
+        self.changes.audit.append(AuditEntry(self.clock.wall(), name, action, target, detail))
 
     def note_admitted(self, job: JobRecord) -> None:
         if (key := f"{job.user_id} {job.spec.provider}") not in self.directory.admitted_before:

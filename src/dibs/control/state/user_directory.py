@@ -100,10 +100,15 @@ class Directory:
 
     def account_of(self, user: User, settings: Settings) -> str | None:
         """Returns the Unix account that the user's jobs run as, if that is not the server's own."""
-        return (user.unix_user or settings.default_unix_user) if self.needs_account(user) else None
+        return _account(user, settings) if self.needs_account(user) else None
 
     def account_on_root_worker(self, user: User, settings: Settings) -> str | None:
         """Returns the user's account on a root worker: None for root, and "" if they have none."""
         if user.id == OWNER_ID and self.runs_as_root:
             return None
-        return user.unix_user or settings.default_unix_user or ""
+        return _account(user, settings) or ""
+
+
+def _account(user: User, settings: Settings) -> str | None:
+    # Nobody chose to have the jobs of a user who lost their link run beside other people's.
+    return None if user.lost_link else user.unix_user or settings.default_unix_user

@@ -7,7 +7,6 @@ from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Forbidden, Invalid, NodeAway, NotFound, TooLarge
 from dibs.model.job import JobRecord, ref_to
-from dibs.model.node import Place
 from dibs.model.snapshots import TreeOrder
 from dibs.model.streams import Fetch, SnapshotTask, Upload
 from dibs.model.units import format_size
@@ -59,12 +58,15 @@ async def serve_fetch(call: StreamCall, request: Fetch) -> None:
     call.require_trust(ref)
     node = state.scheduler.nodes.get(ref.node)
     # The submitter names their copy, so it could be any folder of the account that jobs run as.
-    if (
-        node
-        and not (tree and tree.survey and not tree.is_shared)
-        and not node.trusts(authors_of(state.directory, job))
-    ):
-        raise Forbidden(f"{ref.node} no longer trusts {job.user}, so it hands over no files")
+    if not (tree and tree.survey and not tree.is_shared):
+        if node and not node.trusts(authors_of(state.directory, job)):
+            raise Forbidden(f"{ref.node} no longer trusts {job.user}, so it hands over no files")
+        present = state.directory.account_on_root_worker(call.caller, state.settings)
+        if call.caller.id == job.user_id and order.account not in (None, present):
+            raise Forbidden(
+                f"job {job.id} ran as {order.account}, which is no longer your Unix account; an "
+                "admin can fetch its files"
+            )
     is_final = bool(tree and not state.trees.is_running(tree))
     await call.audit("job.fetch", f"its files on {ref.node}")
     await call.accept(
@@ -90,11 +92,6 @@ def _transfer(call: StreamCall) -> LowPriorityStream:
 def _shared_copy_of(state: StateView, job: JobRecord) -> tuple[TreeOrder, AttemptRef]:
     """Returns the way to the copy on the submitter's disk, which outlasts the server's note."""
     assert job.spec.snapshot is not None
-    ref, owner = ref_to(job, job.attempts[-1]), state.directory.user(job.user_id)
-    account = state.directory.account_of(owner, state.settings)
-    if ref.place is Place.WORKER:
-        worker = state.fleet.worker_named(ref.node)
-        is_root = not (worker and worker.facts) or worker.facts.runs_as_root
-        account = state.directory.account_on_root_worker(owner, state.settings) if is_root else None
+    ref, account = ref_to(job, job.attempts[-1]), job.attempts[-1].parts[0].account
     copy = job.spec.snapshot.copy
     return TreeOrder(folder=job.id, copy=copy, user_id=job.user_id, account=account), ref

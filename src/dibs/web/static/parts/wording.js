@@ -39,6 +39,7 @@ const COMMANDS = [
   [/`dibs queue apply` changes it/g, "“Edit” changes it"],
   [/`dibs queue open \S+` opens it/g, "an admin can open it on the Queues page"],
   [/`dibs (?:user|team) set\b[^`]*`/g, "“Edit”, on the Users page,"],
+  [/run `dibs user relink \S+`/g, "link it again with “Edit”, on the Users page"],
   [/run `dibs user add [^`]*`/g, "add them on the Users page"],
   [/`dibs budget delete`/g, "“Delete”, on the Budgets page,"],
   [/`dibs token create`/g, "“New token”, on the Tokens page,"],

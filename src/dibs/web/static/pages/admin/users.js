@@ -83,7 +83,7 @@ export function view({ people: { users }, groups: { teams } }) {
     ],
     ["Role", (user) => user.role],
     ["Team", (user) => user.team ?? "–"],
-    ["Unix account", (user) => user.unix_user ?? "–"],
+    ["Unix account", ({ unix_user: account, lost_link: lost }) => account ?? (lost ? muted(`Unlinked, since ${lost.account} ${lost.cause}`) : "–")],
     manages && ["", actions, "actions"],
   ];
   const advice = !viewer.team_mode && h("p.aside", "This is a personal server. Add a user to open it to your lab.");

@@ -9,6 +9,7 @@ from dibs.control.people.imports import ImportForm, ImportReport
 from dibs.control.people.roster import read_roster
 from dibs.control.people.users import NewUser
 from dibs.control.policy import server_settings
+from dibs.control.services.people import account_watch
 from dibs.model.errors import Invalid
 from dibs.model.people import User
 from dibs.model.settings import read_settings
@@ -36,6 +37,8 @@ class PeopleService:
         if form.dry_run:
             return imports.preview(self._loop.state, caller, roster, faults, form)
         report = await self._loop.do(lambda s: imports.apply(s, caller, roster, faults, form))
+        people = self._loop.state.directory.users.values()
+        await account_watch.review(self._loop, filter(account_watch.is_in_doubt, people))
         report.warnings += await self._open()
         return report
 

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 
 from dibs import __version__, accounts
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.people import signup
+from dibs.control.people import signup, users
 from dibs.control.people.job_tokens import JOB_TOKEN_PREFIX, CallingJob, job_of
 from dibs.control.people.tokens import BrowserSession, digest_of
+from dibs.control.services.people import account_watch
 from dibs.model.errors import Forbidden, Invalid, TooManyTries, Unauthenticated, Unavailable
-from dibs.model.people import Level, Token, User, read_signup_groups
+from dibs.model.people import OWNER_ID, Level, Token, User, read_signup_groups
 from dibs.model.text import quote
 from dibs.model.worker_protocol import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
@@ -131,7 +132,8 @@ class Authenticator:
             if admitted.token:
                 token = state.directory.tokens.get(admitted.token.digest)
                 return token is not None and self._holder_of(token).level is admitted.user.level
-            return _enabled(state.directory.user(admitted.user.id)).level is admitted.user.level
+            user = _enabled(state.directory.user(admitted.user.id))
+            return (user.level, user.unix_user) == (admitted.user.level, admitted.user.unix_user)
         except Unauthenticated:
             return False
         except Unavailable:  # nothing can have been revoked without the database
@@ -198,9 +200,7 @@ class Authenticator:
                 "and its tokens"
             )
         account = accounts.name_of(peer.uid)
-        linked = directory.linked_to(account)
-        if account and not linked and self._loop.state.settings.signup_groups:
-            linked = [await self._sign_up(account, peer.uid)]
+        linked = await self._users_of(account, peer.uid) if account else []
         linked = [user for user in linked if not user.disabled] or linked[:1]
         if len(linked) != 1:
             count = "several users" if linked else "no user"
@@ -210,12 +210,40 @@ class Authenticator:
             )
         return _enabled(linked[0])
 
-    async def _sign_up(self, account: str, uid: int) -> User:
+    async def _users_of(self, account: str, uid: int) -> list[User]:
+        """Returns the users who were linked to this very account, and not to an earlier one."""
+        directory = self._loop.state.directory
+        if not directory.linked_to(account):
+            self._refuse_lost_link(account)
+            if self._loop.state.settings.signup_groups:
+                await self._sign_up(account, uid)
+        linked = self._loop.state.directory.linked_to(account)
+        if doubtful := [user for user in linked if not _holds(user, uid)]:
+            await account_watch.review(self._loop, doubtful)
+            if not (linked := self._loop.state.directory.linked_to(account)):
+                self._refuse_lost_link(account)
+            # A second source of accounts may have the name too.
+            elif not (linked := [user for user in linked if _holds(user, uid)]):
+                raise Unauthenticated(
+                    f"two Unix accounts are called {quote(account)}; ask an admin"
+                )
+        return linked
+
+    def _refuse_lost_link(self, account: str) -> None:
+        directory = self._loop.state.directory
+        former = directory.user(directory.unlinked.get(account, OWNER_ID))
+        if former.lost_link and former.lost_link.account == account:
+            cause, remedy = users.explain_lost_link(former)
+            raise Unauthenticated(
+                f"{cause}; {remedy}, and otherwise `dibs user add NAME --unix-user {account}`"
+            )
+
+    async def _sign_up(self, account: str, uid: int) -> None:
         named = read_signup_groups(self._loop.state.settings.signup_groups)
         # In a thread, since the look-up may ask a directory server.
         groups = await asyncio.to_thread(signup.groups_of, account, uid, named)
         signup.check(self._loop.state, account, groups)  # so that a refusal costs no turn
-        return await self._loop.do(lambda state: signup.sign_up(state, account, groups))
+        await self._loop.do(lambda state: signup.sign_up(state, account, groups))
 
 
 def session_cookie_name(csrf_token: str) -> str:
@@ -225,6 +253,12 @@ def session_cookie_name(csrf_token: str) -> str:
     those forwarded there, would replace each other's.
     """
     return f"{_SESSION_COOKIE}_{digest_of(csrf_token)[:12]}"
+
+
+def _holds(user: User, uid: int) -> bool:
+    """Whether the account with this uid is beyond doubt the one that the user was linked to."""
+    mark = user.account_mark
+    return mark is not None and mark.uid == uid and not account_watch.is_in_doubt(user)
 
 
 def _enabled(user: User) -> User:
