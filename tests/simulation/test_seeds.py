@@ -153,7 +153,10 @@ def end_a_job_that_erred_before_its_processes_are_gone(patch):
         (stop_nothing_for_a_window, "runs in a window"),
         (take_a_stop_for_a_window_for_a_timeout, "timed out, and has no time limit"),
         (take_a_failed_commit_for_undone, "never finished"),
-        (give_up_an_unfenced_job_for_its_workers_silence, "written off|lost without cause"),
+        (
+            give_up_an_unfenced_job_for_its_workers_silence,
+            "written off|lost without cause|no such attempt",
+        ),
         (take_every_error_for_an_outage, "the whole queue is held up"),
         (drop_a_report_that_raised, "never finished"),
         (fail_the_oldest_job_for_any_error, "not its own"),

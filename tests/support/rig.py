@@ -8,9 +8,11 @@ from dibs.backends.protocol import WITH_KEEPERS, Backend, Backends
 from dibs.control.drafting import sweeps
 from dibs.control.drafting.spec import Context, draft_submission
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission
+from dibs.control.jobs import admission, group_edits, roll_forward
+from dibs.control.jobs.staging import in_this_turn
 from dibs.control.loop.controller import Controller
 from dibs.control.people import users
+from dibs.control.state.bulk.steps import at_once
 from dibs.home import account_name
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.node import Node, Place
@@ -116,6 +118,17 @@ class Rig:
     def run(self, use_case, *args, caller=ALICE):
         return self.do(lambda state: use_case(state, caller, *args))
 
+    def run_in_steps(self, use_case, *args, caller=ALICE):
+        return self.do(lambda state: in_this_turn(state, at_once(use_case(state, caller, *args))))
+
+    def edit_group(self, group_id, **stated):
+        checked = at_once(group_edits.check(self.state, group_id, group_edits.GroupEdit(**stated)))
+        self.run(group_edits.change, checked)
+
+    def finish_bulk_changes(self):
+        while self.state.bulk.has_work:
+            assert self.controller.turn([roll_forward.advance]) == [None]
+
     def restart(self):
         self.store.close()
         self.store = Store.open(self.db)
@@ -131,6 +144,7 @@ class Rig:
         (result,) = self.controller.turn([command])
         if isinstance(result, Exception):
             raise result
+        self.finish_bulk_changes()
         return result
 
     def submission(self, caller=ALICE, once=None, gpus=1, **options):
@@ -165,11 +179,13 @@ class Rig:
         launch = (self.backend.launches | self.cloud.launches)[job_id]
         report = AttemptEnded(ref=launch.ref, ending=ending, **facts)
         self.controller.turn([], [report])
+        self.finish_bulk_changes()
         return report
 
     def wait(self, seconds):
         self.clock.advance(seconds)
         self.controller.turn()
+        self.finish_bulk_changes()
 
     def job(self, job_id):
         """As it is stored."""

@@ -118,6 +118,18 @@ class ApprovalReason(Struct, frozen=True):
     rule_id: int | None = None
 
 
+class ApprovalNeed(Struct, frozen=True):
+    """Why a job must be approved."""
+
+    reason: str
+    rule: Rule | None = None
+    grounds: tuple[ApprovalReason, ...] = ()
+
+    @property
+    def approver_level(self) -> Level:
+        return self.rule.required_approver_level if self.rule else Level.LEAD
+
+
 class ApprovalChange(Struct, frozen=True):
     """What an edit, or a retry within a sweep, changed before a request was made."""
 

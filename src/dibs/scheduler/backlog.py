@@ -5,6 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import filterfalse
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -100,6 +102,7 @@ class Backlog:
         # Rises with each change that a decision could notice. A job that joins, leaves or moves up
         # behind the head of its line, with no time limit to backfill by, makes none.
         self.changes = 0
+        self.withheld: set[str] = set()  # jobs that keep their places, but may not start
 
     def __contains__(self, job_id: object) -> bool:
         return job_id in self._entries
@@ -153,6 +156,14 @@ class Backlog:
     def head(self, shape: Shape) -> RankKey | None:
         line = self._lines.get(shape.queue, {}).get(shape)
         return self._with_standing(line.head) if line else None
+
+    def next_not_withheld(self, job_id: str) -> RankKey | None:
+        """Returns the first job behind this one in its line that is not withheld."""
+        entry = self._entries[job_id]
+        assert entry.line is not None
+        behind = map(attrgetter("job_id"), entry.line.keys.irange(entry.rank_key))
+        found = next(filterfalse(self.withheld.__contains__, behind), None)
+        return self.rank_key(found) if found else None
 
     def first_shorter(self, job_id: str, seconds: float) -> RankKey | None:
         """Returns the first job of the same shape whose time limit is at most `seconds`."""

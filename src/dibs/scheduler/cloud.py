@@ -24,6 +24,10 @@ class Cloud:
             job = backlog.job(heapq.heappop(line).job_id)
             if job.user_id in paused or self.cap_on(job, settings):
                 continue
+            if job.id in backlog.withheld:
+                if following := backlog.next_not_withheld(job.id):
+                    heapq.heappush(line, following)
+                continue
             backlog.remove(job.id)
             self.running[job.id] = Occupy(job, (), now)
             starts.append(PlannedStart(job.id, ()))

@@ -199,6 +199,9 @@ class Scheduler:
                     self._backlog.note_start(user_id, started)
             case messages.SetPaused(user_id, paused):
                 (state.paused.add if paused else state.paused.discard)(user_id)
+            case messages.SetWithheld(job_ids, withheld):
+                ids = self._backlog.withheld
+                (ids.update if withheld else ids.difference_update)(job_ids)
 
     def decide(self, now: float) -> Plan:
         """Returns the starts and evictions that are due, and takes them as carried out."""

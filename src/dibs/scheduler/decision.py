@@ -95,6 +95,8 @@ class Decision:
         while untried and not (stuck and queue in self._reserving):
             job = self._backlog.job(heapq.heappop(untried).job_id)
             if not self._may_try(job):
+                if job.id in self._backlog.withheld:
+                    self._add_untried(self._backlog.next_not_withheld(job.id), queue)
                 continue
             if stuck:
                 self._reserve_for(job)
@@ -170,7 +172,8 @@ class Decision:
         state = self._state
         if state.settings.user_max_gpus and state.held_by_user_cap(job):
             return False
-        return job.waiting_since is not None and job.user_id not in state.paused
+        is_free = job.user_id not in state.paused and job.id not in self._backlog.withheld
+        return job.waiting_since is not None and is_free
 
     def _fit(self, job: SchedJob, reserved: ReservedRoom, borrow: bool) -> Placement | None:
         """Returns a placement, preferring empty GPUs to those that are being vacated."""

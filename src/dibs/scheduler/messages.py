@@ -1,6 +1,7 @@
 """What the scheduler is told, and what it answers. Times are seconds on one steady clock."""
 
 import math
+from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -128,6 +129,13 @@ class SetPaused(Struct, frozen=True):
     paused: bool
 
 
+class SetWithheld(Struct, frozen=True):
+    """Keeps jobs from starting while they are being changed, or ends that. Others pass them."""
+
+    job_ids: Collection[str]
+    withheld: bool
+
+
 class SetUsage(Struct, frozen=True):
     """Sets each user's recent use, for fair share. From `at` on, the scheduler counts it."""
 
@@ -183,6 +191,7 @@ Change = (
     | SetNode
     | RemoveNode
     | SetQueues
+    | SetWithheld
     | SetBlackouts
     | SetPaused
     | SetUsage

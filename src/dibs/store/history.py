@@ -3,9 +3,10 @@
 Each query reads both the jobs and the tombstones that deleted jobs leave.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, Table, func, or_, select, union
+from sqlalchemy import ColumnElement, CompoundSelect, Table, func, or_, select, union
 
 from dibs.model.job import JobFilter
 from dibs.model.states import ENDED, Status
@@ -16,6 +17,7 @@ from dibs.store.schema import jobs, tombstones
 
 _TABLES = (jobs, tombstones)
 _EVERYONE = JobFilter()
+_IDS_AT_A_TIME = 1000
 
 _Conditions = Callable[[Table], Iterable[ColumnElement[bool]]]
 
@@ -48,18 +50,45 @@ def newest_retry(reader: Reader, job_id: str) -> JobSummary | None:
     return _newest(reader, lambda table: [table.c.retry_of == job_id], _EVERYONE)
 
 
+def retries_of(reader: Reader, job_ids: list[str]) -> dict[str, str]:
+    """Returns the id of a retry of each of these jobs that has one."""
+    queries = (select(t.c.retry_of, t.c.id).where(t.c.retry_of.in_(job_ids)) for t in _TABLES)
+    return {old: new for query in queries for old, new in reader.narrowed(query)}
+
+
 def newest_retries(reader: Reader, job_ids: list[str]) -> dict[str, JobSummary]:
     """Returns the newest retry of each of these jobs that has one."""
-    queries = (select(t.c.retry_of).where(t.c.retry_of.in_(job_ids)) for t in _TABLES)
-    retried = {job_id for query in queries for job_id in reader.narrowed(query).scalars()}
+    retried = retries_of(reader, job_ids)
     return {job_id: retry for job_id in retried if (retry := newest_retry(reader, job_id))}
+
+
+def statuses(reader: Reader, job_ids: Sequence[str]) -> dict[str, Status]:
+    """Returns the status of each of these jobs, by id."""
+    queries = (
+        select(table.c.id, table.c.status).where(table.c.id.in_(job_ids[at : at + _IDS_AT_A_TIME]))
+        for table in _TABLES
+        for at in range(0, len(job_ids), _IDS_AT_A_TIME)
+    )
+    return {job_id: Status(s) for query in queries for job_id, s in reader.narrowed(query)}
+
+
+def count_latest(reader: Reader, group_id: str) -> dict[Status, int]:
+    """Counts a group's jobs by status, less those that a retry has replaced."""
+    counts = dict.fromkeys(Status, 0)
+    replaced = _replaced_in(group_id)
+    for table in _TABLES:
+        query = select(table.c.status, func.count()).group_by(table.c.status)
+        for status, count in reader.narrowed(query.where(table.c.group_id == group_id)):
+            counts[Status(status)] += count
+        for status, count in reader.narrowed(query.where(table.c.id.in_(replaced))):
+            counts[Status(status)] -= count
+    return counts
 
 
 def count_retried(reader: Reader, group_id: str) -> dict[Status, int]:
     """Counts, by status, a group's kept jobs that a retry has replaced."""
-    replaced = union(*(select(t.c.retry_of).where(t.c.group_id == group_id) for t in _TABLES))
     old = jobs.alias()
-    query = select(old.c.status, func.count()).where(old.c.id.in_(replaced))
+    query = select(old.c.status, func.count()).where(old.c.id.in_(_replaced_in(group_id)))
     return {Status(status): n for status, n in reader.narrowed(query.group_by(old.c.status))}
 
 
@@ -114,8 +143,8 @@ def ids_starting(
     return sorted(found)[:most]
 
 
-def deleted_among(reader: Reader, numbers: range) -> list[JobSummary]:
-    """Returns the deleted jobs among those with these numbers."""
+def deleted_among(reader: Reader, numbers: Sequence[int]) -> list[JobSummary]:
+    """Returns the deleted jobs among those with these consecutive numbers."""
     return _deleted(reader, [tombstones.c.number.between(numbers[0], numbers[-1])], len(numbers))
 
 
@@ -147,6 +176,11 @@ def failures(reader: Reader, user_id: int, after: int, ended_since: float) -> di
         )
         found.update((number, job_id) for number, job_id in reader.narrowed(query))
     return found
+
+
+def _replaced_in(group_id: str) -> CompoundSelect[Any]:
+    retries = [table.alias().c for table in _TABLES]
+    return union(*(select(each.retry_of).where(each.group_id == group_id) for each in retries))
 
 
 def _ended(table: Table, user_id: int, after: int, since: float) -> list[ColumnElement[bool]]:

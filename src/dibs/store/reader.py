@@ -15,7 +15,6 @@ from sqlalchemy import (
     func,
     or_,
     select,
-    union_all,
 )
 
 from dibs.model.accounting import AuditEntry, Usage
@@ -73,6 +72,10 @@ class Reader:
         query = select(records.c.key, records.c.body).where(records.c.kind == kind)
         rows = self._connection.execute(query.order_by(records.c.key))
         return {key: json.decode(body, type=of_type) for key, body in rows}
+
+    def record(self, kind: str, key: str, of_type: type[T]) -> T:
+        query = select(records.c.body).where(records.c.kind == kind, records.c.key == key)
+        return json.decode(self._connection.execute(query).scalar_one(), type=of_type)
 
     def approval(self, approval_id: int) -> Approval | None:
         found = self._approvals(select(approvals.c.body).where(approvals.c.id == approval_id))
@@ -195,14 +198,14 @@ class Reader:
         query = _JOBS.where(jobs.c.name == name, *_conditions(wanted))
         return self._load(query.order_by(jobs.c.number.desc()).limit(most))
 
-    def members(self, group_id: str) -> dict[str, tuple[Status, str | None]]:
-        """Returns the status and `retry_of` of a group's jobs, by id, deleted ones included."""
-        both = (
-            select(t.c.number, t.c.id, t.c.status, t.c.retry_of).where(t.c.group_id == group_id)
-            for t in (jobs, tombstones)
-        )
-        rows = self._connection.execute(union_all(*both).order_by("number"))
-        return {i: (Status(s), old) for _, i, s, old in rows}
+    def member_ids(self, group_id: str, after: int, most: int) -> list[tuple[int, str]]:
+        """Returns the number and the id of a group's jobs that follow a number."""
+        query = select(jobs.c.number, jobs.c.id).where(jobs.c.group_id == group_id)
+        rows = self.narrowed(query.where(jobs.c.number > after).order_by(jobs.c.number).limit(most))
+        return [(number, job_id) for number, job_id in rows]
+
+    def with_ids(self, job_ids: Sequence[str]) -> list[JobRecord]:
+        return self._load(_JOBS.where(jobs.c.id.in_(job_ids)))
 
     def count_erased(self, group_id: str) -> dict[Status, int]:
         """Counts, by status, a group's deleted jobs that no retry has replaced."""

@@ -165,7 +165,8 @@ queues = Table(
     Column("body", Text, nullable=False),
 )
 
-# Users, teams, tokens, rules, budgets and workers: few enough to be held in memory whole.
+# Users, teams, tokens, rules, budgets and workers, which are few enough to be held in memory whole;
+# and the bulk changes that are under way, with their slices.
 records = Table(
     "records",
     metadata,

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from msgspec import json
 from sqlalchemy import bindparam, delete, func, select
 
+from dibs.model.bulk_changes import CHANGE_RECORD, SLICE_RECORD
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid, NoRoom, Standby
 from dibs.model.job import Payload
@@ -17,7 +18,7 @@ from dibs.model.transaction import Changes
 from dibs.store.database import Database
 from dibs.store.reader import PAYLOAD, Reader
 from dibs.store.rows import fingerprint
-from dibs.store.schema import jobs, payloads, tombstones
+from dibs.store.schema import jobs, payloads, records, tombstones
 from dibs.store.sqlite.database import SqliteDatabase
 from dibs.store.writer import update_meta, write
 
@@ -29,6 +30,7 @@ _DELETED_BY_KEY = select(tombstones.c.id).where(
 )
 _BY_KEY = select(func.coalesce(_KEPT_BY_KEY.scalar_subquery(), _DELETED_BY_KEY.scalar_subquery()))
 _ERASE_PAYLOADS = delete(payloads).where(payloads.c.digest != bindparam("none"))
+_ERASE_RECORDS = delete(records).where(records.c.kind == bindparam("old"))
 
 
 class Store:
@@ -82,6 +84,7 @@ class Store:
         """Erases every environment, for a database whose jobs will never run from it."""
         with self.database.writing() as connection:
             connection.execute(_ERASE_PAYLOADS, [{"none": ""}])
+            connection.execute(_ERASE_RECORDS, [{"old": CHANGE_RECORD}, {"old": SLICE_RECORD}])
         self.database.scrub()
 
     def _read_payload(self, digest: str) -> Payload:

@@ -156,7 +156,9 @@ async def reject_group(
 
 
 async def _answer(request: Call, group: GroupRef, yes: bool, data: GroupAnswer) -> GroupAnswered:
-    answered = await request.do(approvals.answer_group, group, yes, data.reason, data.as_of)
+    answered = await request.service.do_in_steps(
+        approvals.answer_group, request.user, group, yes, data.reason, data.as_of
+    )
     return GroupAnswered(group.id, len(answered), approvals.demand_of(answered[0]))
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,9 +16,10 @@ from dibs.control.execution.attempts import finish
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
+from dibs.model.bulk_changes import CancelEach, FreeEach
 from dibs.model.errors import Rejected
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, JobRecord
-from dibs.model.states import ENDED, Status
+from dibs.model.states import Status
 from dibs.model.summary import JobSummary, summary_of
 from dibs.model.text import plural
 from dibs.scheduler.messages import Expect
@@ -82,7 +84,9 @@ def refuse_circle(
 
     An edit can close such a circle. So can a retry, which takes on the dependents of its group.
     """
-    own, seen = {name for job in jobs for name in (job.id, job.group_id)}, set[str]()
+    if not awaits:
+        return
+    own, seen = {job.id for job in jobs} | {job.group_id for job in jobs}, set[str]()
     for first in awaits:
         ahead = [first.on]
         while ahead:
@@ -107,15 +111,25 @@ def share_awaits(state: State, jobs: Sequence[JobRecord]) -> None:
             alike.setdefault(id(job.awaits), []).append(job)
     for first, *others in alike.values():
         if others:
-            name = f"awaits-{state.next_id('awaits_list')}"
-            state.changes.awaits_lists[str(first.group_id), name] = first.awaits
+            name = store_list(state, str(first.group_id), first.awaits)
             for job in (first, *others):
                 job.awaits_list = name
 
 
+def store_list(state: State, group_id: str, awaits: tuple[Dependency, ...]) -> str:
+    """Stores what some jobs of a group await, and returns its name."""
+    name = f"awaits-{state.next_id('awaits_list')}"
+    state.changes.awaits_lists[group_id, name] = awaits
+    return name
+
+
 def give_up(state: State, job: JobRecord, why_never: str) -> None:
     """Cancels a job whose dependencies can never be met."""
-    finish(state, job, Status.CANCELLED, SYSTEM, f"cancelled, since {why_never}")
+    finish(state, job, Status.CANCELLED, SYSTEM, _cause(why_never))
+
+
+def note_met(state: State, job: JobRecord, cause: str) -> None:
+    state.update(job, "dependency_met", SYSTEM, cause)
 
 
 def follow_ends(state: State) -> None:
@@ -125,32 +139,38 @@ def follow_ends(state: State) -> None:
     """
     _expect_next_steps(state)  # while it is still known who awaited those jobs
     prerequisites, ended, ended_groups = state.prerequisites, list[JobRecord](), set[str]()
+    failed = set[str]()
     while prerequisites.newly_ended:
         ended.append(job := prerequisites.newly_ended.pop())
         if job.status is not Status.COMPLETED:
             for awaited in filter(None, (job.id, job.group_id)):
-                _give_up_all(state, Dependency(awaited), _why_unmeetable(job))
+                if awaited not in failed:
+                    failed.add(awaited)
+                    _give_up_all(state, Dependency(awaited), _why_unmeetable(job))
         else:
             _give_up_all(state, Dependency(job.id, failure=True), _why_unmeetable(job))
-        if (
-            (group := job.group_id)
-            and group not in ended_groups
-            and not state.unfinished_ids(group)
-        ):
+        if (group := job.group_id) and group not in ended_groups and state.has_ended(group):
             ended_groups.add(group)
             failure = Dependency(group, failure=True)
             if _dependents(state, failure) and (why := _evaluate_group(state, failure)[1]):
                 _give_up_all(state, failure, why)
     for job in ended:
         _mark_met(state, job.id, f"{job.id} {_ENDS[job.status]}")
-        if job.group_id and not state.unfinished_ids(job.group_id):
+        if job.group_id and state.has_ended(job.group_id):
             _mark_met(state, job.group_id, f"every job of {job.group_id} has ended")
 
 
 def _give_up_all(state: State, dependency: Dependency, why_never: str) -> None:
-    for dependent in _dependents(state, dependency):
+    doomed = state.bulk.not_due_for(CancelEach, _dependents(state, dependency))
+    for edited in state.bulk.restating_dependencies():
+        doomed = [job for job in doomed if job.id not in edited]
+    for dependent in state.bulk.split(CancelEach(SYSTEM, _cause(why_never)), doomed):
         with blaming(dependent.id):
             give_up(state, dependent, why_never)
+
+
+def _cause(why_never: str) -> str:
+    return f"cancelled, since {why_never}"
 
 
 def _dependents(state: State, dependency: Dependency) -> list[JobRecord]:
@@ -170,9 +190,9 @@ def _mark_met(state: State, awaited: str, cause: str) -> None:
             state.changes.awaits_lists[str(first.group_id), first.awaits_list] = rest
             if rest:  # a line in each story for each end would make a product of the two
                 continue
-        for job in sorted(alike, key=lambda job: job.number):
+        for job in state.bulk.split(FreeEach(cause), sorted(alike, key=attrgetter("number"))):
             with blaming(job.id):
-                state.update(job, "dependency_met", SYSTEM, cause)
+                note_met(state, job, cause)
 
 
 def _why_unmeetable(job: JobRecord | JobSummary) -> str:
@@ -200,8 +220,8 @@ def _latest_retry(state: StateView, job_id: str) -> JobSummary:
 def _evaluate_group(state: StateView, dependency: Dependency) -> tuple[bool, str | None]:
     """Returns whether the group has unfinished jobs, and why it can never meet the dependency."""
     group_id = dependency.on
-    counts = Counter(state.members_of(group_id).values())
-    unfinished = any(status not in ENDED for status in counts)
+    counts = state.count_members(group_id)
+    unfinished = not state.has_ended(group_id)
     for status in (Status.FAILED, Status.CANCELLED):
         if counts[status] and dependency.failure:
             return unfinished, None
@@ -246,7 +266,7 @@ def _uses_gpus(job: JobRecord) -> bool:
 
 def _ended_ids(state: StateView, ended: JobRecord) -> list[str]:
     """Returns the id of an ended job, and that of its group if it was the group's last."""
-    if ended.group_id and not state.unfinished_ids(ended.group_id):
+    if ended.group_id and state.has_ended(ended.group_id):
         return [ended.id, ended.group_id]
     return [ended.id]
 

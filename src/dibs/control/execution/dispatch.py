@@ -87,12 +87,14 @@ def _review_prerequisites(state: State) -> None:
 
     dependencies.follow_ends(state)
     due = [*state.prerequisites.calendar.take_due(), *state.prerequisites.namesakes.take_due()]
-    for job_id in filter(is_waiting, due):
-        with blaming(job_id):
-            state.reschedule(state.jobs[job_id])
-    for job_id in filter(is_waiting, state.prerequisites.groups.take_due(is_waiting)):
-        with blaming(job_id):
-            state.reschedule(state.jobs[job_id])
+    _reschedule_waiting(state, due)
+    _reschedule_waiting(state, state.prerequisites.groups.take_due(is_waiting))
+
+
+def _reschedule_waiting(state: State, job_ids: list[str]) -> None:
+    if job_ids:
+        jobs = map(state.jobs.__getitem__, job_ids)
+        state.reschedule_all([job for job in jobs if job.status is Status.PENDING])
 
 
 def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bool:

@@ -9,11 +9,12 @@ from dibs.control.permissions import changeable, require_role
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
+from dibs.model.bulk_changes import CancelEach, HoldEach, PrioritiseEach
 from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
 from dibs.model.people import Level, User, check_priority
-from dibs.model.states import Outcome, Status
+from dibs.model.states import ENDED, Outcome, Status
 from dibs.model.summary import cancelled_by
 from dibs.model.text import listing, plural, quote
 
@@ -41,21 +42,41 @@ def chosen_owner(state: StateView, caller: User, name: str | None, all_users: bo
 
 def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
     """Cancels the jobs that have not ended. A running one ends when its processes are gone."""
-    cause = cancelled_by(caller.name)
-    _audit(state, caller, "cancel", [job for job in jobs if not changeable(caller, job).ended])
-    for job in jobs:
-        if job.ended:
-            continue
-        attempt = job.running_attempt
-        if attempt is None:
-            finish(state, job, Status.CANCELLED, caller.name, cause)
-        elif attempt.stopping is not Outcome.CANCELLED:
-            attempt.stopping, attempt.detail = Outcome.CANCELLED, cause
-            state.stop_replicas(job)
-            state.update(job, "stopping", caller.name, f"{cause}; sent {job.spec.stop_signal}")
-        seconds = state.settings.cancel_settle_seconds
-        state.cancel_pause.cancelled(job.user_id, job.id if attempt else None, state.now(), seconds)
+    for one_of_each_owner in {job.user_id: job for job in jobs}.values():
+        changeable(caller, one_of_each_owner)
+    unfinished = [job for job in jobs if job.status not in ENDED]
+    _audit(state, caller, "cancel", unfinished)
+    # However many there are, those that run are stopped at once.
+    running = [job for job in unfinished if job.status is Status.RUNNING]
+    waiting = [job for job in unfinished if job.status is not Status.RUNNING]
+    action, seconds = (
+        CancelEach(caller.name, cancelled_by(caller.name)),
+        state.settings.cancel_settle_seconds,
+    )
+    for job in (*running, *state.bulk.split(action, waiting)):
+        stopping = job.id if job.running_attempt else None
+        cancel_one(state, job, action.actor, action.cause)
+        state.cancel_pause.cancelled(job.user_id, stopping, state.now(), seconds)
     return jobs
+
+
+def cancel_one(state: State, job: JobRecord, actor: str, cause: str) -> None:
+    """Cancels an unfinished job. It checks nothing, and writes no audit entry."""
+    if (attempt := job.running_attempt) is None:
+        finish(state, job, Status.CANCELLED, actor, cause)
+    elif attempt.stopping is not Outcome.CANCELLED:
+        attempt.stopping, attempt.detail = Outcome.CANCELLED, cause
+        state.stop_replicas(job)
+        state.update(job, "stopping", actor, f"{cause}; sent {job.spec.stop_signal}")
+
+
+def cancel_all(
+    state: State, caller: User, statuses: frozenset[Status], owner_id: int | None
+) -> Sequence[JobRecord]:
+    """Cancels the jobs in these states of one user or, given None, of everyone."""
+    state.bulk.require_admitted(lambda admission: owner_id in (None, admission.user_id))
+    owned = (job for job in state.jobs.values() if owner_id in (None, job.user_id))
+    return cancel(state, caller, [job for job in owned if job.status in statuses])
 
 
 def cancel_named(
@@ -101,19 +122,21 @@ def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> N
 def unfinished_of(state: StateView, caller: User, group: GroupRef) -> list[JobRecord]:
     """Returns a group's unfinished jobs, or refuses if the caller may not change them."""
     changeable(caller, group.member)
+    state.bulk.require_admitted(lambda admission: admission.group_id == group.id)
     return state.unfinished_in(group.id)
 
 
-def change_hold(state: State, caller: User, job: JobRecord, held: bool) -> None:
+def change_hold(state: State, actor: str, job: JobRecord, held: bool) -> None:
     """Holds or releases one job. It checks nothing, and writes no audit entry."""
     job.held, kind = held, "held" if held else "released"
-    state.update(job, kind, caller.name, f"{kind} by {caller.name}")
+    state.update(job, kind, actor, f"{kind} by {actor}")
 
 
 def _set_held(state: State, caller: User, jobs: Sequence[JobRecord], held: bool) -> None:
+    state.bulk.require_settled([job.id for job in jobs])
     changed = [job for job in jobs if job.held != held]
-    for job in changed:
-        change_hold(state, caller, job, held)
+    for job in state.bulk.split(HoldEach(caller.name, held), changed):
+        change_hold(state, caller.name, job, held)
     _audit(state, caller, "hold" if held else "release", changed)
 
 
@@ -125,24 +148,28 @@ def set_priority(
     job = require(state, job_id)
     if job.status is not Status.BLOCKED:
         _require_pending(job, "given another priority")
-    before, change = job.effective_priority, _override_priority(state, caller, job, priority)
+    state.bulk.require_settled([job.id])
+    before, change = job.effective_priority, override_priority(state, caller.name, job, priority)
     state.audit(caller, "job.priority", f"job {job.id}", f"of {job.user}, {change}")
     return job, before
 
 
 def set_group_priority(state: State, caller: User, group: GroupRef, priority: int | None) -> None:
     check_priority(priority)
+    state.bulk.require_settled(state.unfinished_ids(group.id), group.id)
     jobs = state.unfinished_in(group.id)
     if not (waiting := [job for job in jobs if job.status is not Status.RUNNING]):
         raise WrongState(f"{group.id} has no waiting jobs")
-    change, *_ = [_override_priority(state, caller, job, priority) for job in waiting]
+    now = state.bulk.split(PrioritiseEach(caller.name, priority), waiting)
+    change, *_ = [override_priority(state, caller.name, job, priority) for job in now]
     state.audit(caller, "job.priority", f"group {group.id}", f"of {group.member.user}, {change}")
 
 
-def _override_priority(state: State, caller: User, job: JobRecord, priority: int | None) -> str:
+def override_priority(state: State, actor: str, job: JobRecord, priority: int | None) -> str:
+    """Gives a job another priority, and describes the change. It checks nothing."""
     before, job.priority_override = job.effective_priority, priority
     change = f"from {before} to {job.effective_priority}"
-    state.update(job, "priority", caller.name, change)
+    state.update(job, "priority", actor, change)
     return change
 
 
@@ -161,7 +188,7 @@ def delete(state: State, caller: User, job_id: str) -> JobRecord:
 
 
 def purge(state: State, caller: User, chosen: Sequence[JobRecord]) -> int:
-    """Deletes the jobs that were listed for it, and returns how many.
+    """Deletes up to a slice of jobs that were listed for it, and returns how many.
 
     It spares any that runs now, or whose results have not been fetched.
     """

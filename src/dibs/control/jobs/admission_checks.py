@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.drafting.cloud import time_limit_warnings
-from dibs.control.jobs.approvals import ApprovalNeed, with_grounds
+from dibs.control.jobs.approvals import with_grounds
+from dibs.control.jobs.staging import Overtaken
 from dibs.control.policy import approval_rules, budgets, share_bounds, start_checks
 from dibs.control.policy.budget_time_limits import without_budget_limit
 from dibs.control.queues import cluster_sync
 from dibs.control.queues.apply import closed_by
+from dibs.control.state.bulk.steps import Steps, map_in_steps
 from dibs.control.state.sched_jobs import sched_job_of
 from dibs.control.state.view import StateView
-from dibs.model.approvals import ApprovalReason
+from dibs.model.approvals import ApprovalNeed, ApprovalReason
 from dibs.model.cloud import ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS
 from dibs.model.errors import NotFound, Rejected
 from dibs.model.job import JobRecord, JobSpec
@@ -21,13 +24,20 @@ from dibs.model.people import Level, User
 from dibs.model.queue import Queue, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.model.resources import VGPU_RESOURCES, Target
+from dibs.model.resources import VGPU_RESOURCES, Request, Target
 from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions
 from dibs.model.text import did_you_mean, listing, quote
-from dibs.model.units import format_duration
+from dibs.model.units import Amount, format_duration
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
+
+
+class Screening(Struct):
+    needs: list[ApprovalNeed | None]  # the approval that each job needs
+    warnings: list[str] = []
+    samples: list[JobRecord] = []  # a job of each size and queue
+    added: dict[int, float] = {}  # by those that need no approval, to each budget
 
 
 def screen(
@@ -35,35 +45,52 @@ def screen(
     owner: User,
     jobs: Sequence[JobRecord],
     grounds: Sequence[Sequence[ApprovalReason]],
-) -> tuple[list[ApprovalNeed | None], list[str]]:
+    replaced: Sequence[JobRecord] = (),
+) -> Steps[Screening]:
     """Refuses jobs that may not be queued, and gives the others their final time limits.
 
-    Returns the approval that each job needs, and warnings.
+    An edit gives the jobs as they are now as `replaced`, since their estimates are about to go.
     """
-    samples = {(j.spec.queue, j.spec.request, j.spec.replicas, j.spec.cloud): j for j in jobs}
-    for job in samples.values():
-        _refuse_if_unrunnable(state, owner, job)
-    bounds = {request: share_bounds.bound_for(state, request) for _, request, *_ in samples}
-    for job in jobs:
-        job.spec = share_bounds.with_bound(job.spec, bounds[job.spec.request])
-        job.spec = with_time_limit(state, job.spec)
+    samples: dict[object, JobRecord] = {}
+    bounds: dict[Request, Amount | None] = {}
+    of_limits: dict[str, None] = {}
+
+    def complete(job: JobRecord) -> None:
+        spec = job.spec
+        if (kind := (spec.queue, spec.request, spec.replicas, spec.cloud)) not in samples:
+            _refuse_if_unrunnable(state, owner, samples.setdefault(kind, job))
+            bounds[spec.request] = share_bounds.bound_for(state, spec.request)
+        job.spec = with_time_limit(state, share_bounds.with_bound(spec, bounds[spec.request]))
         _check_grace(state, owner, job.spec)
-    over_budget, warnings = budgets.screen(state, jobs)
-    matches = approval_rules.matches(state, owner, jobs)
-    warnings += dict.fromkeys(each for job in jobs for each in time_limit_warnings(job.spec))
-    warnings += _signal_warnings(jobs[0].spec)
-    needs: list[ApprovalNeed | None] = []
-    for match, shortfall, own in zip(matches, over_budget, grounds, strict=True):
-        rule, how = match or (None, None)
-        reason = "; ".join(filter(None, [how, shortfall]))
-        needs.append(with_grounds(state, ApprovalNeed(reason, rule) if reason else None, own))
+        of_limits.update(dict.fromkeys(time_limit_warnings(job.spec)))
+
+    yield from map_in_steps(jobs, complete)
+    by_budgets = yield from budgets.screen(state, jobs, replaced)
+    matches = yield from approval_rules.matches(state, owner, jobs)
+
+    def need_of(nth: int) -> ApprovalNeed | None:
+        rule, how = matches[nth] or (None, None)
+        reason = "; ".join(filter(None, [how, by_budgets.needs[nth]]))
+        return with_grounds(state, ApprovalNeed(reason, rule) if reason else None, grounds[nth])
+
+    needs = yield from map_in_steps(range(len(jobs)), need_of)
+    warnings = [*by_budgets.warnings, *of_limits, *_signal_warnings(jobs[0].spec)]
     # The reply describes only the first job, so the others' need of approval takes a warning.
     if needs[0] is None and (needy := [need for need in needs if need]):
         warnings.append(
             f"{len(needy):,} of the {len(jobs):,} jobs cannot start without approval, which "
             f"must come within 24 hours; of the first: {needy[0].reason}"
         )
-    return needs, warnings
+    added = yield from budgets.added_by(by_budgets, needs)
+    return Screening(needs, warnings, list(samples.values()), added)
+
+
+def confirm(state: StateView, owner_id: int, screening: Screening) -> None:
+    """Refuses what was screened over several turns, if that no longer holds."""
+    for job in screening.samples:
+        _refuse_if_unrunnable(state, state.directory.user(owner_id), job)
+    if budgets.lacks_room(state, screening.added):
+        raise Overtaken("what is left of a budget")
 
 
 def refuse_unknown_nodes(state: StateView, options: JobOptions) -> None:

@@ -9,8 +9,12 @@ from msgspec.structs import replace
 
 from dibs.control.execution.attempts import finish
 from dibs.control.jobs.actions import require
+from dibs.control.jobs.staging import Overtaken, Prepared
 from dibs.control.permissions import require_role
 from dibs.control.policy import approval_rules, budgets
+from dibs.control.state.bulk import steps
+from dibs.control.state.bulk.changes import slices_of_ids
+from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
@@ -18,13 +22,14 @@ from dibs.model.approvals import (
     EXPIRY_SECONDS,
     Approval,
     ApprovalChange,
+    ApprovalNeed,
     ApprovalReason,
     ApprovalStatus,
     Demand,
-    Rule,
     RuleCondition,
     describe_demands,
 )
+from dibs.model.bulk_changes import AnswerEach, BulkChange
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import SYSTEM, JobRecord, JobSpec
@@ -41,18 +46,6 @@ _OUTGROWN = "it asks for more than was approved"
 _LONGEST_NOTE = 2000
 _LONGEST_COMMAND = 80
 _MOST_EDITS_NAMED = 8
-
-
-class ApprovalNeed(Struct, frozen=True):
-    """Why a job must be approved."""
-
-    reason: str
-    rule: Rule | None = None
-    grounds: tuple[ApprovalReason, ...] = ()
-
-    @property
-    def approver_level(self) -> Level:
-        return self.rule.required_approver_level if self.rule else Level.LEAD
 
 
 class Question(Struct, frozen=True):
@@ -210,7 +203,24 @@ def request_of(job: JobRecord) -> int:
 def approve(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
     approval = _pending_request(state, caller, approval_id)
     job = state.jobs[approval.job_id]
-    _check_approvable(state, caller, [job], f"job {job.id}")
+    state.bulk.require_settled([job.id])
+    at_once(_check_approvable(state, caller, [job], f"job {job.id}"))
+    return _grant(state, caller, approval, notes)
+
+
+def reject(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
+    return _refuse(state, caller, _pending_request(state, caller, approval_id), notes)
+
+
+def answer_one(state: State, job: JobRecord, answer: AnswerEach) -> None:
+    """Gives a job of a sweep the sweep's answer, unless its request has gone or is newer."""
+    if (request := state.approvals.get(job.approval_id or 0)) and request.id <= answer.newest_id:
+        reviewer = state.directory.user(answer.reviewer_id)
+        (_grant if answer.yes else _refuse)(state, reviewer, request, answer.notes)
+
+
+def _grant(state: State, caller: User, approval: Approval, notes: str | None) -> Approval:
+    job = state.jobs[approval.job_id]
     approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
     job.move_to(Status.PENDING)
     state.note_admitted(job)
@@ -218,8 +228,7 @@ def approve(state: State, caller: User, approval_id: int, notes: str | None) -> 
     return approval
 
 
-def reject(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
-    approval = _pending_request(state, caller, approval_id)
+def _refuse(state: State, caller: User, approval: Approval, notes: str | None) -> Approval:
     approval = _answer(state, caller, approval, ApprovalStatus.REJECTED, notes)
     cause = ": ".join(filter(None, [f"rejected by {caller.name}", approval.review_notes]))
     finish(state, state.jobs[approval.job_id], Status.FAILED, caller.name, cause)
@@ -236,29 +245,45 @@ def approve_job(state: State, caller: User, job_id: str, notes: str | None) -> A
 
 
 def answer_group(
-    state: State,
+    state: StateView,
     caller: User,
     group: GroupRef,
     yes: bool,
     notes: str | None,
     as_of: int | None = None,
-) -> list[JobRecord]:
-    """Answers every open request of a sweep, or none. Returns their jobs.
+) -> Steps[Prepared[list[JobRecord]]]:
+    """Answers every open request of a sweep, or none. The result is their jobs.
 
     `as_of` is the newest of those requests when they were read. A sweep that an edit or a retry has
     changed is approved only with it.
     """
+    state.bulk.require_settled(state.unfinished_ids(group.id), group.id)
     if (question := question_about(state, group.member)) is None:
         raise WrongState(f"no job of {group.id} awaits approval")
     blocked = [job for job in state.unfinished_in(group.id) if job.status is Status.BLOCKED]
-    requests = [_pending_request(state, caller, request_of(job)) for job in blocked]
+    ids, requests = [job.id for job in blocked], [job.approval_id for job in blocked]
+    added: dict[int, float] = {}
+    yield from map_in_steps(blocked, lambda job: _pending_request(state, caller, request_of(job)))
     if yes:
-        _refuse_if_mixed(group, blocked)
+        yield from _refuse_if_mixed(group, blocked)
         _refuse_if_unread(state, group, question, as_of)
-        _check_approvable(state, caller, blocked, group.id)
-    for each in requests:
-        (approve if yes else reject)(state, caller, each.id, notes)
-    return blocked
+        added = yield from _check_approvable(state, caller, blocked, group.id)
+
+    def commit(state: State, change_id: int) -> list[JobRecord]:
+        state.bulk.require_settled(ids, group.id)
+        if [job.approval_id for job in blocked] != requests:
+            raise Overtaken(f"a job of {group.id}")
+        blocking = (budget.id for budget in state.spending.blocking(blocked[0]))
+        if budgets.lacks_room(state, {each: added.get(each, 0.0) for each in blocking}):
+            raise Overtaken("what is left of a budget")
+        answer = AnswerEach(caller.id, yes, notes, question.newest_id)
+        change = BulkChange(answer, len(ids), group.id, reserved=added)
+        first = state.bulk.take_slice(state.bulk.begin(change_id, change, ids))
+        for job in filter(None, map(state.jobs.get, first.job_ids)):
+            answer_one(state, job, answer)
+        return blocked
+
+    return Prepared(commit, slices_of_ids(ids))
 
 
 def refuse_name(given: str, found_id: str) -> None:
@@ -296,38 +321,50 @@ def _refuse_if_unread(
         )
 
 
-def _refuse_if_mixed(group: GroupRef, jobs: Sequence[JobRecord]) -> None:
+def _refuse_if_mixed(group: GroupRef, jobs: Sequence[JobRecord]) -> Steps[None]:
     """Refuses to approve a group whose jobs differ.
 
     Lists show one job for a whole group, so an edited job could pass unseen behind it.
     """
     kinds: dict[object, list[JobRecord]] = defaultdict(list)
-    for job in jobs:
+
+    def sort(job: JobRecord) -> None:
         spec = job.spec
         size = spec.request, spec.replicas, spec.cloud, spec.own_time_limit, spec.retries
         kinds[size, spec.queue, spec.preemptible, spec.cwd, spec.image].append(job)
+
+    yield from map_in_steps(jobs, sort)
     most, *fewer = sorted(kinds.values(), key=len, reverse=True)
     odd = [job for kind in fewer for job in kind]
-    if named := [f"request {j.approval_id} (job {j.id}: {demand_of(j)})" for j in odd]:
+    if odd:
+        named = yield from map_in_steps(
+            odd, lambda job: f"request {job.approval_id} (job {job.id}: {demand_of(job)})"
+        )
         raise WrongState(
             f"the jobs of {group.id} differ; first answer {listing(named)}, and then the other "
             f"{len(most):,} (each {demand_of(most[0])})"
         )
 
 
-def _check_approvable(state: State, caller: User, jobs: Sequence[JobRecord], subject: str) -> None:
+def _check_approvable(
+    state: StateView, caller: User, jobs: Sequence[JobRecord], subject: str
+) -> Steps[dict[int, float]]:
+    """Returns what the jobs would add to each budget."""
     if not is_impartial(caller, jobs[0]):
         raise Forbidden("nobody but an admin approves their own job; ask another lead")
     try:
-        budgets.screen(state, jobs)  # no budget has reserved anything for a blocked job
+        # No budget has reserved anything for a blocked job.
+        screening = yield from budgets.screen(state, jobs)
     except Rejected as refusal:
         raise WrongState(f"{subject} cannot be approved now: {refusal}") from None
+    return (yield from budgets.added_by(screening, [None] * len(jobs)))
 
 
 def expire(state: State) -> None:
-    """Cancels the jobs whose requests have gone unanswered for 24 hours."""
-    while oldest := next(iter(state.approvals.values()), None):
-        if oldest.expires_steady > state.now():
+    """Cancels the jobs whose requests have gone unanswered for 24 hours, a slice in each turn."""
+    for _ in range(steps.SLICE_JOBS):
+        oldest = next(iter(state.approvals.values()), None)
+        if oldest is None or oldest.expires_steady > state.now():
             return
         state.note_approval(replace(oldest, status=ApprovalStatus.EXPIRED))
         cause = "cancelled, since nobody approved it within 24 hours"

@@ -1,7 +1,8 @@
 """Edits jobs that are in the queue: their options, a running one's time limit, or their order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import compress
 
 from msgspec import UNSET, Struct, structs
 from msgspec.structs import replace
@@ -9,15 +10,20 @@ from msgspec.structs import replace
 from dibs.control.drafting.spec import JobDraft, with_stated_limit
 from dibs.control.drafting.start_conditions import states_dependencies
 from dibs.control.execution import advance_bookings, dependencies, interruptions
-from dibs.control.jobs import admission_checks, approvals, group_edits
-from dibs.control.jobs.actions import require
-from dibs.control.jobs.approvals import ASKED_FOR, ApprovalNeed
+from dibs.control.jobs import admission_checks, approvals, group_edits, reorder
+from dibs.control.jobs.admission_checks import Screening
+from dibs.control.jobs.approvals import ASKED_FOR
+from dibs.control.jobs.staging import Prepared, SliceReader, SliceWriter
 from dibs.control.permissions import changeable
 from dibs.control.policy import approval_rules, budgets, share_bounds
+from dibs.control.state.bulk.changes import Underway, slices_of_ids
+from dibs.control.state.bulk.steps import Steps, at_once, is_large, map_in_steps, pause_if_large
 from dibs.control.state.clock import DAY_SECONDS
+from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
-from dibs.model.approvals import ApprovalChange, ApprovalStatus
+from dibs.model.approvals import ApprovalChange, ApprovalNeed, ApprovalReason, ApprovalStatus
+from dibs.model.bulk_changes import AnnotateEach, BulkChange, EditEach, ScreenedJob, Slice
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import SYSTEM, Dependency, JobRecord, JobSpec, live_refs
 from dibs.model.options import OPTIONS
@@ -28,6 +34,7 @@ from dibs.model.text import plural
 from dibs.model.units import format_duration, unit_warnings
 
 _UNSTATED = structs.asdict(Edit())
+_WAITING = (Status.PENDING, Status.BLOCKED)
 _MOST_TOLD = 20  # of a list's entries, in the story of each job
 
 
@@ -40,110 +47,184 @@ class Revision(Struct, frozen=True):
     draft: JobDraft
 
 
-def apply(
-    state: State,
+def prepare(
+    state: StateView,
     caller: User,
     revisions: Sequence[Revision],
     edit: Edit,
     before: str | None,
     group_id: str | None = None,
-) -> list[str]:
-    """Applies an edit to one job, or to all or none of a group's jobs. Returns warnings."""
-    pairs = [(job, each) for each in revisions if (job := state.jobs.get(each.job_id))]
-    if not pairs:
+) -> Steps[Prepared[list[str]]]:
+    """Edits one job, or all or none of a group's jobs. The result is warnings."""
+    revisions = [each for each in revisions if each.job_id in state.jobs]
+    if not (jobs := [state.jobs[each.job_id] for each in revisions]):
         raise WrongState("it has ended, and can only be retried")
-    for job, revision in pairs:
-        changeable(caller, job)
-        if (job.spec, job.payload_digest) != (revision.spec, revision.payload_digest):
-            raise WrongState(f"job {job.id} was edited meanwhile; try again")
-    jobs = [job for job, _ in pairs]
-    queued = [(job, each.draft) for job, each in pairs if job.status is not Status.RUNNING]
-    per_job = replace(edit, max_parallel=None, name=None) if group_id else edit
+    changeable(caller, jobs[0])
+    yield from pause_if_large(len(jobs))
+    prepared = yield from _prepare(state, caller, jobs, revisions, edit, before, group_id)
+
+    def commit(state: State, change_id: int) -> list[str]:
+        state.bulk.require_settled((job.id for job in jobs), group_id)
+        for job, revision in zip(jobs, revisions, strict=True):
+            if job.spec is not revision.spec or job.payload_digest != revision.payload_digest:
+                _refuse_if_edited(job, revision, group_id)
+        return prepared.commit(state, change_id)
+
+    return Prepared(commit, prepared.slices)
+
+
+def _refuse_if_edited(job: JobRecord, revision: Revision, group_id: str | None) -> None:
+    # A start and an end change these too, but a group's edit passes over such a job.
+    if group_id and (job.ended or job.status is Status.RUNNING):
+        return
+    if (job.spec, job.payload_digest) != (revision.spec, revision.payload_digest):
+        raise WrongState(f"job {job.id} was edited meanwhile; try again")
+
+
+def _prepare(
+    state: StateView,
+    caller: User,
+    jobs: list[JobRecord],
+    revisions: list[Revision],
+    edit: Edit,
+    before: str | None,
+    group_id: str | None,
+) -> Steps[Prepared[list[str]]]:
+    drafts = [each.draft for each in revisions]
     if stated_in(edit).keys() == {"annotations"}:
-        return _annotate(state, caller, pairs)
+        return _annotate(caller, jobs, drafts)
+    waits = [job.status in _WAITING for job in jobs]
+    queued, drafts = list(compress(jobs, waits)), list(compress(drafts, waits))
+    per_job = replace(edit, max_parallel=None, name=None) if group_id else edit
     if not queued and per_job == edit:
-        return _set_time_limit(state, caller, jobs, edit)
+        return Prepared(lambda state, _: _set_time_limit(state, caller, jobs, edit))
     if before is not None:
         if edit != Edit(before=edit.before):
             raise Invalid("before takes no other options; edit in two steps")
-        _move_before(state, caller, [job for job, _ in queued], before)
-        return []
-    group_edit = group_edits.GroupEdit(edit.name, edit.max_parallel)
+        return (yield from reorder.prepare(state, caller, queued, before))
+    of_group = revised = None
     if group_id:
-        group_edits.check(state, group_id, group_edit)
-    warnings = _revise(state, caller, queued, per_job) if queued else []
-    if group_id:
-        group_edits.change(state, caller, group_id, group_edit)
-    if len(queued) < len(jobs) and per_job != Edit():
-        warnings.append("its running jobs stay as they are")
-    return warnings
+        group_edit = group_edits.GroupEdit(edit.name, edit.max_parallel)
+        of_group = yield from group_edits.check(state, group_id, group_edit)
+        drafts = list((yield from group_edits.in_drafts(drafts, group_edit)))
+    if queued and stated_in(per_job):
+        revised = yield from _revise(state, caller, queued, drafts, per_job)
+
+    def commit(state: State, change_id: int) -> list[str]:
+        some_ran = len(queued) < len(jobs) or any(job.status not in _WAITING for job in queued)
+        if of_group:
+            group_edits.confirm(state, of_group)
+        warnings = revised.commit(state, change_id) if revised else []
+        if of_group:
+            group_edits.change(state, caller, of_group)
+        if some_ran and per_job != Edit():
+            warnings.append("its running jobs stay as they are")
+        return warnings
+
+    return Prepared(commit, revised.slices) if revised else Prepared(commit)
 
 
 def _revise(
-    state: State, caller: User, queued: Sequence[tuple[JobRecord, JobDraft]], edit: Edit
-) -> list[str]:
+    state: StateView, caller: User, jobs: list[JobRecord], drafts: list[JobDraft], edit: Edit
+) -> Steps[Prepared[list[str]]]:
     """Edits waiting jobs, which keep their places and are screened as new ones would be."""
-    if not (stated := stated_in(edit)):
-        return []
-    jobs = [job for job, _ in queued]
+    stated, ids = stated_in(edit), [job.id for job in jobs]
     if edit.requires_approval is False and (asked := [job for job in jobs if job.approval_id]):
         raise Rejected(
             f"requires_approval: job {asked[0].id} has asked for approval, which an edit cannot "
             "take back; cancel it, and submit it anew"
         )
-    trials = [replace(job, spec=draft.spec) for job, draft in queued]
-    if states_dependencies(edit):
-        _follow_anew(state, trials)
-    if stated.keys() & {"name", "one_at_a_time"}:
-        namesakes = set(state.prerequisites.namesakes.earlier(trials[0])) - {j.id for j in jobs}
-        dependencies.refuse_circle(state, trials, list(map(Dependency, namesakes)))
-    # A booking keeps its cards through an edit of its name, say.
-    moves = any(
-        (t.spec.booking and replace(t.spec, name=j.spec.name) != j.spec)
-        for j, t in zip(jobs, trials, strict=True)
+    trials = yield from map_in_steps(
+        range(len(jobs)), lambda nth: replace(jobs[nth], spec=drafts[nth].spec)
     )
+    _check_order(state, trials, edit)
+    # A booking, which is never in a group, keeps its cards through an edit of its name, say.
+    old, new = jobs[0].spec, trials[0].spec
+    moves = new.booking and replace(new, name=old.name) != old
     booked = advance_bookings.plan(state, trials) if moves else {}
-    needs_screening = any(OPTIONS[name].edit != "free" for name in stated)
-    needs: list[ApprovalNeed | None] = [None] * len(jobs)
-    warnings: list[str] = []
-    if needs_screening:
-        needs, warnings = _screen(state, jobs, trials, bool(edit.requires_approval))
+    is_screened = any(OPTIONS[name].edit != "free" for name in stated)
+    screening, uncounted = Screening([None] * len(jobs)), 0
+    if is_screened:
+        screening, uncounted = yield from _screen(state, jobs, trials, bool(edit.requires_approval))
     cause = ", ".join(_describe(name, stated[name]) for name in stated if OPTIONS[name].in_story)
-    if states_dependencies(edit):
-        dependencies.share_awaits(state, trials)
-    for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
-        change = approvals.change_by_edit(state, job, cause)
-        state.withdraw(job)
-        state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
-        state.changes.payloads[draft.payload_digest] = draft.payload
-        job.spec, job.awaits, job.payload_digest = trial.spec, trial.awaits, draft.payload_digest
-        job.awaits_list = trial.awaits_list
-        if edit.priority is not None:
-            job.priority_override = edit.priority
-        state.record(job, "edited", caller.name, cause)
-        if needs_screening:
-            # A lost attempt must not be adopted if its worker returns: it ran the unedited job.
-            for replica in (each for attempt in job.attempts[-1:] for each in attempt.parts):
-                replica.cut_off = False
-            _set_approval(state, job, need, change)
-        state.reschedule(job)
-        if moves:
-            warnings += advance_bookings.keep(state, job, booked.get(job.id))
-    target = f"job {jobs[0].id}" if len(jobs) == 1 else f"group {jobs[0].group_id}"
-    detail = f"{plural(len(jobs), 'job')} of {jobs[0].user}: {', '.join(stated)}"
-    state.audit(caller, "job.edit", target, detail)
-    return [*queued[0][1].warnings, *warnings]
+    action = EditEach(caller.name, cause, edit.priority, is_screened, states_dependencies(edit))
+    slice_writer, first = SliceWriter(drafts), jobs[0]
+
+    def commit(state: State, change_id: int) -> list[str]:
+        if is_large(len(jobs)):
+            _check_order(state, trials, edit)
+            admission_checks.confirm(state, first.user_id, screening)
+        if uncounted:
+            state.changes.submissions.append((first.user_id, state.clock.wall(), uncounted))
+        change = slice_writer.change(action, first.group_id, screening.added)
+        underway = state.bulk.begin(change_id, change, ids)
+        apply_slice(state, underway, action, state.bulk.take_slice(underway))
+        of_booking = advance_bookings.keep(state, first, booked.get(first.id)) if moves else []
+        target = f"job {first.id}" if len(jobs) == 1 else f"group {first.group_id}"
+        detail = f"{plural(len(jobs), 'job')} of {first.user}: {', '.join(stated)}"
+        state.audit(caller, "job.edit", target, detail)
+        return [*drafts[0].warnings, *screening.warnings, *of_booking]
+
+    return Prepared(commit, slice_writer.slices(trials, screening.needs, are_new=False))
 
 
-def _annotate(state: State, caller: User, pairs: Sequence[tuple[JobRecord, Revision]]) -> list[str]:
+def apply_slice(state: State, underway: Underway, action: EditEach, part: Slice) -> None:
+    slice_reader = SliceReader(state, underway, part)
+    for job, screened in zip(map(state.jobs.get, part.job_ids), part.screened, strict=True):
+        if job and job.status in _WAITING:
+            with blaming(job.id, "edit"):
+                _apply(state, job, action, screened, slice_reader)
+
+
+def _apply(
+    state: State, job: JobRecord, action: EditEach, screened: ScreenedJob, slice_reader: SliceReader
+) -> None:
+    change = approvals.change_by_edit(state, job, action.cause) if screened.need else None
+    outlook = slice_reader.outlook(screened) if action.states_dependencies else None
+    state.withdraw(job)
+    state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
+    job.spec, job.payload_digest = slice_reader.spec(screened), screened.payload_digest
+    if outlook:
+        job.awaits, job.awaits_list = outlook.awaits, outlook.awaits_list
+    if action.priority is not None:
+        job.priority_override = action.priority
+    state.record(job, "edited", action.actor, action.cause)
+    if action.is_screened:
+        # A lost attempt must not be adopted if its worker returns: it ran the unedited job.
+        for replica in (each for attempt in job.attempts[-1:] for each in attempt.parts):
+            replica.cut_off = False
+        _set_approval(state, job, screened.need, change)
+    state.reschedule(job)
+    if outlook and outlook.why_never:
+        dependencies.give_up(state, job, outlook.why_never)
+
+
+def _annotate(caller: User, jobs: list[JobRecord], drafts: list[JobDraft]) -> Prepared[list[str]]:
     """Changes the annotations of jobs, which even a running job can take."""
-    for job, revision in pairs:
-        job.spec = replace(job.spec, annotations=revision.draft.spec.annotations)
-        state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
-        state.record(job, "edited", caller.name, "annotations")
-    target = f"job {job.id}" if len(pairs) == 1 else f"group {job.group_id}"
-    state.audit(caller, "job.edit", target, f"of {job.user}: annotations")
-    return []
+
+    def slices() -> Iterator[Slice]:
+        for part in slices_of_ids(ids):
+            own = drafts[part.offset : part.offset + len(part.job_ids)]
+            yield replace(part, annotations=[draft.spec.annotations for draft in own])
+
+    def commit(state: State, change_id: int) -> list[str]:
+        action = AnnotateEach(caller.name)
+        underway = state.bulk.begin(change_id, BulkChange(action, len(ids), first.group_id), ids)
+        annotate_slice(state, action, state.bulk.take_slice(underway))
+        target = f"job {first.id}" if len(jobs) == 1 else f"group {first.group_id}"
+        state.audit(caller, "job.edit", target, f"of {first.user}: annotations")
+        return []
+
+    first, ids = jobs[0], [job.id for job in jobs]
+    return Prepared(commit, slices())
+
+
+def annotate_slice(state: State, action: AnnotateEach, part: Slice) -> None:
+    for job, annotations in zip(map(state.jobs.get, part.job_ids), part.annotations, strict=True):
+        if job:
+            job.spec = replace(job.spec, annotations=annotations)
+            state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
+            state.record(job, "edited", action.actor, "annotations")
 
 
 def stated_in(edit: Edit) -> dict[str, object]:
@@ -164,47 +245,54 @@ def _describe(name: str, value: object) -> str:
     return f"{name}={','.join(map(str, value[:_MOST_TOLD]))}{more}"
 
 
-def _follow_anew(state: State, trials: Sequence[JobRecord]) -> None:
-    outlook = dependencies.evaluate(state, trials[0].spec.after)
-    if outlook.why_never:
-        raise Rejected(f"it would be cancelled, since {outlook.why_never}")
-    dependencies.refuse_circle(state, trials, outlook.awaits)
-    for trial in trials:
-        trial.awaits = outlook.awaits
+def _check_order(state: StateView, trials: Sequence[JobRecord], edit: Edit) -> None:
+    """Refuses an edit after which the jobs could never have their turn."""
+    if states_dependencies(edit):
+        outlook = dependencies.evaluate(state, trials[0].spec.after)
+        if outlook.why_never:
+            raise Rejected(f"it would be cancelled, since {outlook.why_never}")
+        dependencies.refuse_circle(state, trials, outlook.awaits)
+        trials[0].awaits = outlook.awaits  # for the plan of a booking
+    if stated_in(edit).keys() & {"name", "one_at_a_time"}:
+        namesakes = set(state.prerequisites.earlier_namesakes(trials[0])) - {j.id for j in trials}
+        dependencies.refuse_circle(state, trials, list(map(Dependency, namesakes)))
 
 
 def _screen(
-    state: State, jobs: Sequence[JobRecord], trials: Sequence[JobRecord], asked: bool
-) -> tuple[list[ApprovalNeed | None], list[str]]:
+    state: StateView, jobs: Sequence[JobRecord], trials: Sequence[JobRecord], asked: bool
+) -> Steps[tuple[Screening, int]]:
+    """Screens the jobs as edited. Also returns how many now count among the day's submissions."""
     owner = state.directory.user(jobs[0].user_id)
-    grounds = [approvals.grounds_of(state, job) + ([ASKED_FOR] if asked else []) for job in jobs]
-    for trial, own in zip(trials, grounds, strict=True):
+
+    def grounds_of(trial: JobRecord) -> tuple[ApprovalReason, ...]:
+        own = approvals.grounds_of(state, trial) + ([ASKED_FOR] if asked else [])
         if trial.approval_id and not own:
             spec = admission_checks.with_time_limit(state, trial.spec)
             spec = share_bounds.with_bound(spec, share_bounds.bound_for(state, spec.request))
             own += approvals.grounds_if_outgrown(state, trial.approval_id, spec)
-    moved = [n for n, job in enumerate(jobs) if job.spec.provider != trials[n].spec.provider]
-    # A daily limit may bind only one provider, so a job from before today counts as it moves.
-    uncounted = sum(jobs[n].queued_at <= state.clock.wall() - DAY_SECONDS for n in moved)
-    passed = approval_rules.daily_limit_grounds(state, owner, trials, uncounted) if moved else []
-    for n in moved:
-        if (job := jobs[n]).attempts:
+        return tuple(own)
+
+    def changes_provider(nth: int) -> bool:
+        moves = (job := jobs[nth]).spec.provider != trials[nth].spec.provider
+        if moves and job.attempts:
             raise Rejected(f"job {job.id} has run before, so it cannot go to or leave the cloud")
-        grounds[n] += [g for g in passed[n] if state.rules[str(g.rule_id)].applies_to_provider]
-    try:
-        for job in jobs:  # a job's old estimate must not count against its new one
-            state.spending.forget(job)
-        found = admission_checks.screen(state, owner, trials, grounds)
-    finally:
-        for job in jobs:
-            state.spending.track(job)
-    if uncounted:
-        state.changes.submissions.append((owner.id, state.clock.wall(), uncounted))
-    return found
+        return moves
+
+    grounds, every = (yield from map_in_steps(trials, grounds_of)), range(len(jobs))
+    moved = list(compress(every, (yield from map_in_steps(every, changes_provider))))
+    # A daily limit may bind only one provider, so a job from before today counts as it moves.
+    a_day_ago = state.clock.wall() - DAY_SECONDS
+    uncounted = sum(jobs[nth].queued_at <= a_day_ago for nth in moved)
+    if moved:
+        of_provider = {rule.id for rule in state.rules.values() if rule.applies_to_provider}
+        passed = yield from approval_rules.daily_limit_grounds(state, owner, trials, uncounted)
+        for nth in moved:
+            grounds[nth] += tuple(each for each in passed[nth] if each.rule_id in of_provider)
+    return (yield from admission_checks.screen(state, owner, trials, grounds, jobs)), uncounted
 
 
 def _set_approval(
-    state: State, job: JobRecord, need: ApprovalNeed | None, change: ApprovalChange
+    state: State, job: JobRecord, need: ApprovalNeed | None, change: ApprovalChange | None
 ) -> None:
     """Replaces the job's open request, so that nobody approves one thing and gets another."""
     if unanswered := state.approvals.get(job.approval_id or 0):
@@ -284,7 +372,7 @@ def _check_reach(state: StateView, job: JobRecord, limit: float) -> None:
 
 def _check_extension(state: State, job: JobRecord, over_budget: str | None) -> None:
     """Refuses more time that needs approval, since a running job cannot wait for one."""
-    (match,) = approval_rules.matches(state, state.directory.user(job.user_id), [job])
+    (match,) = at_once(approval_rules.matches(state, state.directory.user(job.user_id), [job]))
     outgrown = approvals.grounds_if_outgrown(state, job.approval_id, job.spec)
     lasting = next((each.reason for each in approvals.grounds_of(state, job) + outgrown), None)
     if need := over_budget or (match and match[1]) or lasting:
@@ -294,46 +382,3 @@ def _check_extension(state: State, job: JobRecord, over_budget: str | None) -> N
             f"job {job.id} was let ahead of a waiting job because of its short time limit; an "
             "admin can make this edit"
         )
-
-
-def _move_before(state: State, caller: User, movers: Sequence[JobRecord], before: str) -> None:
-    """Puts jobs ahead of another, by trading their owner's places and the waits earned there."""
-    first, moving = movers[0], {job.id for job in movers}
-    passed = state.unfinished_in(before) or [require(state, before)]
-    passed = [job for job in passed if job.status is Status.PENDING and job.id not in moving]
-    if not passed:
-        raise WrongState(f"{before} is not another job that is pending")
-    for job in (*movers, *passed):
-        _check_comparable(first, job)
-    own = (state.jobs[job_id] for job_id in state.scheduler.waiting)
-    line = [job for job in own if _line_of(job) == _line_of(first)]
-    ahead_of = {job.id for job in passed}
-    line = line[next(nth for nth, job in enumerate(line) if job.id in ahead_of) :]
-    wanted = sorted(line, key=lambda job: job.id not in moving)
-    trades = [(job, old) for job, old in zip(wanted, line, strict=True) if job is not old]
-    for job, _ in trades:
-        state.withdraw(job)
-        state.stop_waiting(job)
-    # Sorted, since a boost may have put a later job first, and could be lost again.
-    orders = sorted(old.order for _, old in trades)
-    waits = sorted((old.waited for _, old in trades), reverse=True)
-    for (job, _), order, waited in zip(trades, orders, waits, strict=True):
-        job.moved_to, job.waited = order, waited
-        where = f"before {before}" if job.id in moving else f"behind {first.id}"
-        state.update(job, "moved", caller.name, where)
-    state.audit(caller, "job.edit", f"job {first.id}", f"of {first.user}: before {before}")
-
-
-def _line_of(job: JobRecord) -> tuple[int, str, int]:
-    return job.user_id, job.spec.queue, job.effective_priority
-
-
-def _check_comparable(job: JobRecord, other: JobRecord) -> None:
-    if other.status is not Status.PENDING:
-        raise WrongState(f"job {other.id} is {other.status}, and has no place in line")
-    if other.user_id != job.user_id:
-        raise Invalid(f"job {other.id} is someone else's, and only one's own can be reordered")
-    if other.spec.queue != job.spec.queue:
-        raise Invalid(f"job {other.id} is in another queue, and queues take turns by their shares")
-    if other.effective_priority != job.effective_priority:
-        raise Invalid(f"job {other.id} has another priority, and that decides their order")

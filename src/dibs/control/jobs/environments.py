@@ -23,7 +23,7 @@ def erase_completed(state: State) -> None:
                 state.changes.erased_payloads[job.number] = job.payload_digest, kept
                 job.payload_digest = kept
     for group_id in {job.group_id for job in ended if job.group_id}:
-        if not state.unfinished_ids(group_id):
+        if state.has_ended(group_id):
             with state.store.read() as reader:
                 erase(state, reader.payloads_of_completed(group_id))
 
@@ -38,7 +38,7 @@ def _keep_urls(state: State, job: JobRecord) -> str:
 
     The URLs are needed while the summary of the job's group is still to be sent.
     """
-    if not (job.spec.notify and state.unfinished_ids(job.group_id or "")):
+    if not job.spec.notify or state.has_ended(job.group_id or ""):
         return ""
     urls = json.encode(Payload(notify=state.payload(job).notify))
     state.changes.payloads[digest := digest_of(urls)] = urls

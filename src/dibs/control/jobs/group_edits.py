@@ -1,101 +1,161 @@
 """Edits a group's name and `max_parallel`. Even its ended jobs store them, for retries."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft
+from dibs.control.jobs.staging import Overtaken
+from dibs.control.state.bulk import steps
+from dibs.control.state.bulk.steps import Steps, map_in_steps
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
-from dibs.model.job import JobFilter, JobRecord
+from dibs.model.bulk_changes import BulkChange, LimitEach, RenameEach
+from dibs.model.job import JobFilter, JobRecord, JobSpec
 from dibs.model.people import User
 from dibs.model.placeholders import fill
-from dibs.model.states import ENDED, Status
+from dibs.model.states import Status
 from dibs.model.text import check_name
 
 
 class GroupEdit(Struct, frozen=True):
-    title: str | None
-    max_parallel: int | None
+    title: str | None = None
+    max_parallel: int | None = None
 
 
-def with_present_limit(state: StateView, drafts: Sequence[JobDraft]) -> Sequence[JobDraft]:
-    """Gives retries their group's `max_parallel`, which an edit may have changed since drafting."""
-    old = state.find(drafts[0].retry_of or "") if drafts[0].group_id else None
-    if old is None or old.spec.point is None:
-        return drafts
-    most = old.spec.point.max_parallel
-    return [
-        replace(draft, spec=replace(draft.spec, point=replace(point, max_parallel=most)))
-        if (point := draft.spec.point) and point.max_parallel != most
-        else draft
-        for draft in drafts
-    ]
+class CheckedGroupEdit(Struct):
+    """An edit that cannot fail, with the ids of the jobs that each part of it is for."""
+
+    group_id: str
+    edit: GroupEdit
+    newest_number: int
+    to_rename: list[str] = []
+    to_limit: list[str] = []  # the most urgent first
+    owner: str = ""
+    common_name: str | None = None  # None if the title gives each job its own
 
 
-def check(state: StateView, group_id: str, group_edit: GroupEdit) -> None:
-    if group_edit.title:
-        _named_anew(state, group_id, group_edit.title)
+def with_present_limit(state: StateView, retry: JobDraft, group_edit: GroupEdit) -> GroupEdit:
+    """Adds the group's `max_parallel`, which may have changed since a retry was drafted."""
+    old = state.find(retry.retry_of or "")
+    present = old.spec.point.max_parallel if old and old.spec.point else None
+    return replace(group_edit, max_parallel=group_edit.max_parallel or present)
 
 
-def change(state: State, caller: User, group_id: str, group_edit: GroupEdit) -> None:
-    """Gives the group its new name and limit. This cannot fail once `check` has passed."""
-    if group_edit.title:
-        _rename(state, caller, group_id, group_edit.title)
-    if group_edit.max_parallel:
-        _set_max_parallel(state, caller, group_id, group_edit.max_parallel)
+def in_drafts(drafts: Sequence[JobDraft], group_edit: GroupEdit) -> Steps[Sequence[JobDraft]]:
+    """Returns drafts of the group's jobs, with the title and the limit that it is about to have."""
+    title, most = group_edit.title, group_edit.max_parallel
+
+    def edited(draft: JobDraft) -> JobDraft:
+        spec = _renamed(draft.spec, title) if title else draft.spec
+        return replace(draft, spec=_limited(spec, most) if most else spec)
+
+    return (yield from map_in_steps(drafts, edited)) if title or most else drafts
 
 
-def _set_max_parallel(state: State, caller: User, group_id: str, most: int) -> None:
-    if not (jobs := _members(state, group_id, frozenset({Status.FAILED, Status.CANCELLED}))):
-        return
-    for job in jobs:
+def check(state: StateView, group_id: str, group_edit: GroupEdit) -> Steps[CheckedGroupEdit]:
+    """Refuses a title that would give some job a bad name."""
+    state.bulk.require_settled(state.unfinished_ids(group_id), group_id)
+    checked = CheckedGroupEdit(group_id, group_edit, _newest_number(state, group_id))
+    if group_edit == GroupEdit():
+        return checked
+    ranked: list[tuple[int, int, str]] = []
+    for nth, jobs in enumerate(_members(state, group_id)):
+        if nth:
+            yield
+        for job in jobs:
+            if title := group_edit.title:
+                checked.common_name = title if _renamed(job.spec, title).name == title else None
+                checked.to_rename.append(job.id)
+            if group_edit.max_parallel and job.status is not Status.COMPLETED:
+                ranked.append((-job.effective_priority, job.order, job.id))
+            checked.owner = job.user
+    checked.to_limit = [job_id for _, _, job_id in sorted(ranked)]
+    return checked
+
+
+def confirm(state: StateView, checked: CheckedGroupEdit) -> None:
+    """Refuses if the group has another change under way, or has grown since it was checked."""
+    state.bulk.require_settled(state.unfinished_ids(checked.group_id), checked.group_id)
+    if _newest_number(state, checked.group_id) != checked.newest_number:
+        raise Overtaken(checked.group_id)
+
+
+def change(
+    state: State, caller: User, checked: CheckedGroupEdit, newcomers: Iterable[str] = ()
+) -> None:
+    """Gives the group its new name and limit, which the `newcomers` of this turn have already."""
+    group_id, target = checked.group_id, f"group {checked.group_id}"
+    if checked.edit.title:
+        _change_each(
+            state, group_id, RenameEach(caller.name, checked.edit.title), checked.to_rename
+        )
+        state.changes.renamed_groups[group_id] = checked.common_name
+        state.audit(caller, "job.edit", target, f"of {checked.owner}: name")
+    if (most := checked.edit.max_parallel) and checked.to_limit:
+        state.set_max_parallel(group_id, most)
+        _change_each(state, group_id, LimitEach(caller.name, most), checked.to_limit)
+        for job in filter(None, map(state.jobs.get, newcomers)):
+            state.reschedule(job)
+        state.audit(caller, "job.edit", target, f"of {checked.owner}: max_parallel")
+
+
+def apply(state: State, job: JobRecord, action: RenameEach | LimitEach) -> None:
+    if isinstance(action, RenameEach):
+        job.spec, cause = _renamed(job.spec, action.title), f"name={action.title}"
+    else:
         if job.status in (Status.PENDING, Status.BLOCKED):
             state.withdraw(job)
-    state.prerequisites.groups.set_limit(group_id, most)
-    for job in sorted(jobs, key=lambda job: (-job.effective_priority, job.order)):
-        assert job.spec.point is not None
-        job.spec = replace(job.spec, point=replace(job.spec.point, max_parallel=most))
-        _record(state, caller, job, f"max_parallel={most}")
-        if not job.ended:
-            state.reschedule(job)
-    state.audit(caller, "job.edit", f"group {group_id}", f"of {jobs[0].user}: max_parallel")
-
-
-def _named_anew(state: StateView, group_id: str, title: str) -> list[tuple[JobRecord, str]]:
-    """Returns each of the group's jobs with the name that the title would give it."""
-    return [
-        (job, check_name("the name", fill(title, dict(job.spec.point.values))))
-        for job in _members(state, group_id, ENDED)
-        if job.spec.point
-    ]
-
-
-def _rename(state: State, caller: User, group_id: str, title: str) -> None:
-    names = _named_anew(state, group_id, title)
-    for job, name in names:
-        assert job.spec.point is not None
-        job.spec = replace(job.spec, name=name, point=replace(job.spec.point, title=title))
-        _record(state, caller, job, f"name={title}")
-    first = names[0][0]
-    state.changes.renamed_groups[group_id] = title if first.spec.name == title else None
-    state.audit(caller, "job.edit", f"group {group_id}", f"of {first.user}: name")
-
-
-def _record(state: State, caller: User, job: JobRecord, cause: str) -> None:
+        job.spec = _limited(job.spec, action.max_parallel)
+        cause = f"max_parallel={action.max_parallel}"
     state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
-    state.record(job, "edited", caller.name, cause)
+    state.record(job, "edited", action.actor, cause)
+    if isinstance(action, LimitEach) and not job.ended:
+        state.reschedule(job)
 
 
-def _members(state: StateView, group_id: str, ends: frozenset[Status]) -> list[JobRecord]:
-    """Returns the group's jobs that are unfinished or have one of `ends`, as of this turn."""
-    changes = state.changes
+def _change_each(
+    state: State, group_id: str, action: RenameEach | LimitEach, job_ids: list[str]
+) -> None:
+    now, rest = job_ids[: steps.SLICE_JOBS], job_ids[steps.SLICE_JOBS :]
+    for job in state.find_all(now):
+        apply(state, job, action)
+    if rest:
+        state.bulk.store(BulkChange(action, len(rest), group_id), rest)
+
+
+def _newest_number(state: StateView, group_id: str) -> int:
     with state.store.read() as reader:
-        stored = reader.jobs(JobFilter(group_id=group_id, statuses=ends), newest=False)
-    touched = (*changes.new_jobs.values(), *changes.changed_jobs.values())
-    unfinished = state.unfinished_in(group_id)
-    jobs = {job.id: job for job in (*stored, *touched, *unfinished) if job.group_id == group_id}
-    for job in changes.deleted_jobs:
-        jobs.pop(job.id, None)
-    return list(jobs.values())
+        stored = reader.jobs(JobFilter(group_id=group_id), 1)
+    jobs = (*stored, *state.changes.new_jobs.values())
+    return max((job.number for job in jobs if job.group_id == group_id), default=0)
+
+
+def _renamed(spec: JobSpec, title: str) -> JobSpec:
+    assert spec.point is not None
+    name = check_name("the name", fill(title, dict(spec.point.values)))
+    return replace(spec, name=name, point=replace(spec.point, title=title))
+
+
+def _limited(spec: JobSpec, most: int | None) -> JobSpec:
+    assert spec.point is not None
+    if spec.point.max_parallel == most:
+        return spec
+    return replace(spec, point=replace(spec.point, max_parallel=most))
+
+
+def _members(state: StateView, group_id: str) -> Iterator[list[JobRecord]]:
+    """Yields all the group's jobs that are kept, a slice at a time."""
+    after, size = 0, steps.SLICE_JOBS
+    while True:
+        with state.store.read() as reader:
+            stored = reader.member_ids(group_id, after, size + 1)
+        jobs = state.find_all([job_id for _, job_id in stored[:size]])
+        if len(stored) <= size:
+            yield jobs + [
+                job for job in state.changes.new_jobs.values() if job.group_id == group_id
+            ]
+            return
+        yield jobs
+        after = stored[size - 1][0]

@@ -99,7 +99,8 @@ def note_reported(state: State, caller: User, through: int) -> int:
     The mark never goes back, and never passes a job that has yet to end.
     """
     unfinished = (job.number - 1 for job in state.jobs.values() if job.user_id == caller.id)
-    reached = min(through, state.last_number, *unfinished)
+    to_come = state.bulk.first_number_to_come(caller.id)
+    reached = min(through, to_come - 1 if to_come else state.last_number, *unfinished)
     return state.reported.put(caller.id, max(reached, state.reported.get(str(caller.id), 0)))
 
 

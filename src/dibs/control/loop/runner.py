@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from dibs.backends.protocol import Backends
+from dibs.control.loop.commands import CommandRunner
 from dibs.control.loop.controller import Command, Controller
 from dibs.control.loop.error_line_reader import ErrorLineReader
 from dibs.control.state.clock import Clock
@@ -52,6 +53,9 @@ class ControlLoop:
         self._error_lines = ErrorLineReader(self.backends.files, self._pile_up)
         self._controller = Controller(store, self.backends, clock, configured)
         self.counters = self._controller.counters
+        commands = CommandRunner(self._in_turn, lambda: self.state)
+        self.do, self.do_in_steps = commands.do, commands.do_in_steps
+        self.after_turn.append(commands.follow)
 
     @property
     def state(self) -> StateView:
@@ -92,8 +96,7 @@ class ControlLoop:
         self._controller.forget()
         self._wake()
 
-    async def do(self, command: Callable[[State], T]) -> T:
-        """Runs a command in a turn, and returns once what it changed is committed."""
+    async def _in_turn(self, command: Callable[[State], T]) -> T:
         done: asyncio.Future[T] = self._loop.create_future()
         self._piled_up.append((command, done))
         self._wake()

@@ -78,9 +78,15 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             if destinations := recipients.of(job, topic):
                 told = _for_owner(state, job, event)
                 yield templates.of_job(state, job, topic, told), destinations
+    for group_id in [each for each in state.bulk.untold if not state.bulk.is_changing(each)]:
+        if (untold := state.bulk.untold.pop(group_id))[0].status is Status.BLOCKED:
+            of_groups[group_id, Topic.APPROVAL].insert(0, untold)
     for (group_id, topic), happened in of_groups.items():
         job, event = happened[-1]
-        if topic is None and state.unfinished_ids(group_id):
+        if topic is None and not state.has_ended(group_id):
+            continue
+        if topic is Topic.APPROVAL and state.bulk.is_changing(group_id):
+            state.bulk.untold[group_id] = job, event
             continue
         if topic is None and group_id in reported:
             reported.remove(group_id)

@@ -1,6 +1,5 @@
 """The titles and texts of notifications."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from dibs.control.jobs.approvals import Question, demand_of
@@ -64,12 +63,11 @@ def group_warned(job: JobRecord, event: Event) -> Notice:
 def summary(state: State, last: JobRecord) -> Notice:
     """Returns the summary of a group whose jobs have all ended, with `last` the last of them."""
     assert last.group_id
-    statuses = state.members_of(last.group_id)
-    counts = Counter(statuses.values())
+    counts = state.count_members(last.group_id)
     ends = [end for end in (Status.FAILED, Status.CANCELLED, Status.COMPLETED) if counts[end]]
     totals = ", ".join(f"{counts[end]} {end}" for end in reversed(ends))
-    failed_ids = [job_id for job_id, status in statuses.items() if status is Status.FAILED]
-    failed = [job for job in map(state.find, _worth_naming(state, last, failed_ids)) if job]
+    named = _worth_naming(state, last.group_id) if counts[Status.FAILED] else []
+    failed = [job for job in map(state.find, named) if job]
     lines = [_owner(last)]
     for job in failed:
         causes = filter(None, [job.error, _error_line(state, job)])
@@ -84,15 +82,19 @@ def summary(state: State, last: JobRecord) -> Notice:
     return _notice(topic, f"{_group(last)} has ended: {totals}", lines, log)
 
 
-def _worth_naming(state: State, last: JobRecord, failed_ids: list[str]) -> list[str]:
+def _worth_naming(state: State, group_id: str) -> list[str]:
     """Returns the first failures of a group, but one of each cause before a second of any."""
-    if len(failed_ids) <= _MOST_FAILURES_NAMED or not last.group_id:
-        return failed_ids
     with state.store.read() as reader:
-        lines = dict(error_lines(reader, last.group_id))
+        lines = dict(error_lines(reader, group_id))
     # The store has yet to hear of those that have failed in this turn.
-    lines |= {job.id: job.error_line or "" for job in state.changes.changed_jobs.values()}
-    causes = by_cause((job_id, lines[job_id]) for job_id in failed_ids if job_id in lines)
+    for job in (*state.changes.changed_jobs.values(), *state.changes.new_jobs.values()):
+        if job.group_id == group_id:
+            lines.pop(job.retry_of or "", None)
+            if job.error_line:
+                lines[job.id] = job.error_line
+    if len(failed_ids := list(lines)) <= _MOST_FAILURES_NAMED:
+        return failed_ids
+    causes = by_cause(lines.items())
     firsts = [cause.job_ids[0] for cause in causes]
     return list(dict.fromkeys([*firsts, *failed_ids]))[:_MOST_FAILURES_NAMED]
 

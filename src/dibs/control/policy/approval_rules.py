@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
+from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.spending import fits
@@ -102,40 +103,54 @@ def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
 
 def matches(
     state: StateView, owner: User, jobs: Sequence[JobRecord]
-) -> list[tuple[Rule, str] | None]:
+) -> Steps[list[tuple[Rule, str] | None]]:
     """Returns for each job the strictest rule that it matches, if any, with the reason."""
-    rules = _rules_for(state, owner)
+    if not (rules := _rules_for(state, owner)):
+        return [None] * len(jobs)
     needs_sizes = any(rule.condition in _BY_SIZE for rule in rules)
-    sizes = _sizes(state, jobs if needs_sizes else [])
+    sizes, unsized = (yield from _sizes(state, jobs if needs_sizes else [])), _Size()
 
     def first_match(job: JobRecord) -> tuple[Rule, str] | None:
         for rule in rules:
-            size = sizes[job.group_id or job.id]
+            size = sizes.get(job.group_id or job.id, unsized)
             if _covers(rule, job) and (how := _how_it_matches(state, rule, owner, job, size)):
                 return rule, _reason(rule, how)
         return None
 
-    return [first_match(job) for job in jobs]
+    return (yield from map_in_steps(jobs, first_match))
 
 
 def daily_limit_grounds(
     state: StateView, owner: User, jobs: Sequence[JobRecord], new: int
-) -> list[list[ApprovalReason]]:
+) -> Steps[list[tuple[ApprovalReason, ...]]]:
     """Returns for each job the daily limits that it exceeds, counting these jobs as the latest.
 
     `new` is how many of the jobs are not yet counted among the day's submissions.
     """
-    rules = [r for r in _rules_for(state, owner) if r.condition is RuleCondition.DAILY_JOBS_EXCEED]
-    earlier = _submitted_in_last_day(state, owner) + new - len(jobs) if rules else 0
+    if not (rules := _daily_limits(state, owner)):
+        return [()] * len(jobs)
+    first = _submitted_in_last_day(state, owner) + new - len(jobs) + 1
     how = "it is its submitter's job number {} in 24 hours, above {}"
-    return [
-        [
-            ApprovalReason(_reason(rule, how.format(nth, rule.threshold)), rule.id)
+
+    def grounds(nth: int) -> tuple[ApprovalReason, ...]:
+        return tuple(
+            ApprovalReason(_reason(rule, how.format(first + nth, rule.threshold)), rule.id)
             for rule in rules
-            if nth > float(rule.threshold) and _covers(rule, job)
-        ]
-        for nth, job in enumerate(jobs, earlier + 1)
-    ]
+            if first + nth > float(rule.threshold) and _covers(rule, jobs[nth])
+        )
+
+    return (yield from map_in_steps(range(len(jobs)), grounds))
+
+
+def within_daily_limits(state: StateView, owner: User, count: int) -> int:
+    """Returns how many of so many new jobs each daily limit would let pass, added up."""
+    rules = _daily_limits(state, owner)
+    earlier = _submitted_in_last_day(state, owner) if rules else 0
+    return sum(min(count, max(0, int(float(rule.threshold)) - earlier)) for rule in rules)
+
+
+def _daily_limits(state: StateView, owner: User) -> list[Rule]:
+    return [r for r in _rules_for(state, owner) if r.condition is RuleCondition.DAILY_JOBS_EXCEED]
 
 
 def _store(state: State, rule: Rule) -> Rule:
@@ -148,7 +163,7 @@ def _store(state: State, rule: Rule) -> Rule:
         if request.approver_level is not Level.ADMIN:
             by_owner[request.user_id].append(state.jobs[request.job_id])
     for user_id, jobs in by_owner.items():
-        found = matches(state, state.directory.user(user_id), jobs)
+        found = at_once(matches(state, state.directory.user(user_id), jobs))
         for job, match in zip(jobs, found, strict=True):
             if match and match[0] == rule and job.approval_id:
                 request = state.approvals[job.approval_id]
@@ -157,15 +172,18 @@ def _store(state: State, rule: Rule) -> Rule:
     return rule
 
 
-def _sizes(state: StateView, jobs: Sequence[JobRecord]) -> dict[str, _Size]:
+def _sizes(state: StateView, jobs: Sequence[JobRecord]) -> Steps[dict[str, _Size]]:
     """Returns the size of each lone job and each whole sweep, so that splitting evades no rule."""
     groups = {job.group_id for job in jobs if job.group_id}
     members = {job.id: job for group_id in groups for job in state.unfinished_in(group_id)}
     sizes: dict[str, _Size] = defaultdict(_Size)
-    for job in (members | {job.id: job for job in jobs}).values():
+
+    def add(job: JobRecord) -> None:
         size, demand = sizes[job.group_id or job.id], Demand.of(job.spec)
         size.gpu_hours += demand.gpu_hours
         size.usd += demand.usd
+
+    yield from map_in_steps(list((members | {job.id: job for job in jobs}).values()), add)
     return sizes
 
 

@@ -5,12 +5,15 @@ time limit, and `start_blocker` keeps a waiting job from starting.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import compress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.policy.redaction import Redactor
+from dibs.control.state.bulk.steps import Steps, map_in_steps
 from dibs.control.state.live import State
 from dibs.control.state.spending import estimate, fits, least_seconds, rate
 from dibs.control.state.view import StateView
@@ -109,36 +112,87 @@ def delete_budget(state: State, caller: User, budget_id: int) -> None:
     state.audit(caller, "budget.delete", f"budget {budget_id}", budget.describe())
 
 
-def screen(state: StateView, jobs: Sequence[JobRecord]) -> tuple[list[str | None], list[str]]:
-    """Refuses jobs that a blocking budget has no room for. The jobs must not be counted yet.
+class BudgetScreening(Struct):
+    """What the budgets say of some jobs."""
 
-    Returns why each job needs approval, if it does, and warnings. It runs in the turn that admits
-    the jobs, so no other submission can come between.
+    needs: list[str | None]  # why each needs approval, if it does
+    warnings: list[str] = []
+    estimates: list[list[tuple[Budget, float]]] = []  # of each job, if there are budgets
+    freed: dict[Budget, float] = {}  # what the jobs that they replace count for
+
+
+def screen(
+    state: StateView, jobs: Sequence[JobRecord], replaced: Sequence[JobRecord] = ()
+) -> Steps[BudgetScreening]:
+    """Refuses jobs that a blocking budget has no room for, once those `replaced` no longer count.
+
+    If turns pass between the steps, another submission may take the room. `lacks_room` tells.
     """
-    left: dict[Budget, float] = {}
-    needs: list[str | None] = []
-    warnings: dict[Budget, str] = {}
-    for job in jobs:
-        needs.append(None)
-        for budget in state.spending.covering(job):
-            room = left[budget] if budget in left else state.spending.left(budget)
-            left[budget] = room - (needed := estimate(job, budget))
+    if not state.spending.budgets:
+        return BudgetScreening([None] * len(jobs))
+    freed = yield from _sum_by_budget(
+        (yield from map_in_steps(replaced, state.spending.estimates_of))
+    )
+    estimates = yield from map_in_steps(
+        jobs, lambda job: [(b, estimate(job, b)) for b in state.spending.covering(job)]
+    )
+    totals = yield from _sum_by_budget(estimates)
+    at_first = {budget: state.spending.left(budget) + freed.get(budget, 0.0) for budget in totals}
+    left, warnings = dict(at_first), dict[Budget, str]()
+
+    def need_of(nth: int) -> str | None:
+        job, need = jobs[nth], None
+        for budget, needed in estimates[nth]:
+            left[budget] = (room := left[budget]) - needed
             if job.spec.unlimited and budget.action is BudgetAction.APPROVE:
-                needs[-1] = _without_limit(budget)
+                need = _without_limit(budget)
+            elif fits(needed, room):
                 continue
-            if fits(needed, room):
-                continue
-            shortfall = _shortfall(job, budget, room)
-            if budget.action is BudgetAction.BLOCK and job is not jobs[0]:
-                raise Rejected(_shortfall_of_all(state, jobs, budget, len(needs) - 1))
-            if budget.action is BudgetAction.BLOCK:
-                holders = _name_fixed_holders(state, job, budget)
-                raise Rejected(f"{shortfall}{holders}; {_remedy(job, budget, room)}")
-            if budget.action is BudgetAction.APPROVE:
-                needs[-1] = shortfall
-            else:
-                warnings.setdefault(budget, shortfall)
-    return needs, [*warnings.values(), *_warn_of_limits(state, jobs, left)]
+            elif budget.action is BudgetAction.BLOCK and nth:
+                total, room = totals[budget], at_first[budget]
+                raise Rejected(_shortfall_of_all(len(jobs), total, budget, room, nth))
+            elif budget.action is BudgetAction.BLOCK:
+                shortfall = _shortfall(job, budget, room) + _name_fixed_holders(state, job, budget)
+                raise Rejected(f"{shortfall}; {_remedy(job, budget, room)}")
+            elif budget.action is BudgetAction.APPROVE:
+                need = _shortfall(job, budget, room)
+            elif budget not in warnings:
+                warnings[budget] = _shortfall(job, budget, room)
+        return need
+
+    needs = yield from map_in_steps(range(len(jobs)), need_of)
+    of_limits = yield from _warn_of_limits(state, jobs, left)
+    return BudgetScreening(needs, [*warnings.values(), *of_limits], estimates, freed)
+
+
+def added_by(screening: BudgetScreening, needs: Sequence[object]) -> Steps[dict[int, float]]:
+    """Returns what the screened jobs that need no approval add to each budget, by its id."""
+    passed = [own for own, need in zip(screening.estimates, needs, strict=False) if not need]
+    totals = yield from _sum_by_budget(passed)
+    added = {
+        budget.id: total - screening.freed.get(budget, 0.0) for budget, total in totals.items()
+    }
+    return {budget_id: amount for budget_id, amount in added.items() if amount > 0}
+
+
+def lacks_room(state: StateView, added: Mapping[int, float]) -> bool:
+    """Whether a budget that does more than warn has too little left for these amounts."""
+    return any(
+        budget.action is not BudgetAction.WARN and not fits(amount, state.spending.left(budget))
+        for budget_id, amount in added.items()
+        if (budget := state.spending.budgets.get(str(budget_id)))
+    )
+
+
+def _sum_by_budget(amounts: Sequence[list[tuple[Budget, float]]]) -> Steps[dict[Budget, float]]:
+    totals: dict[Budget, float] = {}
+
+    def add(own: list[tuple[Budget, float]]) -> None:
+        for budget, amount in own:
+            totals[budget] = totals.get(budget, 0.0) + amount
+
+    yield from map_in_steps(amounts, add)
+    return totals
 
 
 def screen_extension(
@@ -240,14 +294,18 @@ def _warn_of_unlimited(state: StateView, budget: Budget) -> list[str]:
 
 def _warn_of_limits(
     state: StateView, jobs: Sequence[JobRecord], left: dict[Budget, float]
-) -> list[str]:
+) -> Steps[list[str]]:
     """Tells the owner what limit their jobs that have none will get, with `left` to share."""
-    if not (unlimited := [job for job in jobs if job.spec.gpus and not job.spec.own_time_limit]):
+    lacks_limit = yield from map_in_steps(
+        jobs, lambda job: job.spec.gpus and not job.spec.own_time_limit
+    )
+    if not (unlimited := list(compress(jobs, lacks_limit))):
         return []
     spending, first, seconds = state.spending, unlimited[0], {}
-    for budget in spending.blocking(first):
+    for budget in filter(left.__contains__, spending.blocking(first)):
         sharers = [*unlimited, *spending.sharers(budget)]
-        share = max(0.0, left[budget]) / sum(rate(job, budget.unit) for job in sharers)
+        pace = sum((yield from map_in_steps(sharers, partial(rate, unit=budget.unit))))
+        share = max(0.0, left[budget]) / pace
         seconds[budget] = least_seconds(first, budget) + share
     if not seconds:
         return []
@@ -289,14 +347,11 @@ def _shortfall(job: JobRecord, budget: Budget, room: float) -> str:
     )
 
 
-def _shortfall_of_all(
-    state: StateView, jobs: Sequence[JobRecord], budget: Budget, fitting: int
-) -> str:
-    unit, left = budget.unit, math.floor((state.spending.left(budget) + 1e-6) * 100) / 100
-    total = unit.describe(sum(estimate(job, budget) for job in jobs))
+def _shortfall_of_all(count: int, total: float, budget: Budget, room: float, fitting: int) -> str:
+    unit, left = budget.unit, math.floor((room + 1e-6) * 100) / 100
     return (
-        f"these {len(jobs):,} jobs are estimated at {total}, and {budget.describe()} has "
-        f"{unit.describe(max(left, 0.0))} left, counting unfinished jobs at theirs; the first "
+        f"these {count:,} jobs are estimated at {unit.describe(total)}, and {budget.describe()} "
+        f"has {unit.describe(max(left, 0.0))} left, counting unfinished jobs at theirs; the first "
         f"{fitting:,} would fit, and more with a shorter --time-limit"
     )
 

@@ -95,6 +95,5 @@ def review(state: State) -> None:
 
 
 def _reschedule(state: State, key: object) -> None:
-    for job in list(state.jobs.values()):
-        if job.status is Status.PENDING and start_check_key(job) == key:
-            state.reschedule(job)
+    waiting = (job for job in state.jobs.values() if job.status is Status.PENDING)
+    state.reschedule_all([job for job in waiting if start_check_key(job) == key])

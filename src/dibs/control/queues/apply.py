@@ -42,7 +42,8 @@ def check_manifests(state: StateView, manifests: Manifests, only_new: bool) -> A
         changed = "unchanged" if tree[name] == before.get(name) else "changed"
         results[name] = changed if name in before else "created"
     try:
-        check_tree(tree, {job.spec.queue for job in state.jobs.values() if not job.spec.cloud})
+        in_use = {job.spec.queue for job in state.jobs.values() if not job.spec.cloud}
+        check_tree(tree, in_use | state.bulk.queues())
     except QueueRuleError as refusal:
         raise _located(refusal, manifests) from None
     warnings = [*manifests.warnings, *_warnings_about(state, tree, manifests.queues)]
@@ -81,7 +82,8 @@ def delete(state: State, caller: User, name: str) -> None:
 
 def check_delete(state: StateView, name: str) -> None:
     refuse_local_change(state)
-    check_deletion(state.queues, name, {job.spec.queue for job in state.jobs.values()})
+    in_use = {job.spec.queue for job in state.jobs.values()} | state.bulk.queues()
+    check_deletion(state.queues, name, in_use)
     if teams := [team.name for team in state.directory.teams.values() if team.queue == name]:
         raise WrongState(
             f"queue {quote(name)} is where team {listing(teams)} submits; "

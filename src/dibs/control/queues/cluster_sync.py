@@ -48,6 +48,8 @@ def follow(state: State) -> None:
     source, sync = _source(state), state.queue_sync
     if source is None or (source is sync.source and all(j in state.jobs for j in sync.awaited)):
         return
+    if state.bulk.queues():  # jobs are on their way into a queue that the cluster may have dropped
+        return
     sync.source, sync.awaited = source, []
     if source.away:
         unknown = {name: replace(q, state=QueueState.UNKNOWN) for name, q in state.queues.items()}

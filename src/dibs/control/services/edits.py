@@ -14,6 +14,7 @@ from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable
 from dibs.control.services.queries import Queries
 from dibs.control.services.submissions import Submissions, check_options
+from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, Malformed, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
@@ -31,6 +32,8 @@ class Editing:
 
     async def edit(self, caller: User, target: JobRecord | GroupRef, edit: Edit) -> list[str]:
         """Edits a job, or a group's unfinished jobs, and returns warnings."""
+        if self._loop.state.bulk.underway:
+            await self._loop.do(lambda state: _require_settled(state, target))
         state = self._loop.state
         if isinstance(target, GroupRef):
             jobs = unfinished_of(state, caller, target)
@@ -57,9 +60,16 @@ class Editing:
             return [Revision(*job, new) for job, new in zip(now, drafts, strict=True)]
 
         revisions = await self._queries.read(draft)
-        return await self._loop.do(
-            lambda state: edits.apply(state, caller, revisions, edit, before, group_id)
+        return await self._loop.do_in_steps(
+            lambda state: edits.prepare(state, caller, revisions, edit, before, group_id)
         )
+
+
+def _require_settled(state: StateView, target: JobRecord | GroupRef) -> None:
+    if isinstance(target, GroupRef):
+        state.bulk.require_settled(state.unfinished_ids(target.id), target.id)
+    else:
+        state.bulk.require_settled([target.id])
 
 
 def _check(target: JobRecord | GroupRef, edit: Edit) -> None:

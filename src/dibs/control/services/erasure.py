@@ -14,6 +14,7 @@ from dibs.control.jobs import environments
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
+from dibs.model.bulk_changes import CHANGE_RECORD, SLICE_RECORD
 from dibs.model.errors import Unavailable
 from dibs.model.job import JobRecord
 from dibs.model.notifications import Delivery
@@ -27,6 +28,8 @@ _UPGRADE_COPY_KEPT_DAYS = 7
 # are made at once, and any more at this pace.
 _SCRUBS_AT_ONCE, _BETWEEN_SCRUBS_SECONDS = 8, 0.25
 _AT_A_TIME = 2000
+# A message has its URL until it is sent, and a bulk change has its jobs' environments.
+_RECORDS_WITH_SECRETS = ("message", "destination", CHANGE_RECORD, SLICE_RECORD)
 
 
 class Eraser:
@@ -83,9 +86,8 @@ class Eraser:
             if (job := changes.changed_jobs.get(number)) and job.spec.config:
                 self._remove_env_files(job)
         self._maybe_deleted.update(changes.edited_jobs.values())
-        # A message that has been sent no longer has its URL.
-        has_urls = any(kind in ("message", "destination") for kind, _ in changes.records)
-        self._is_dirty |= has_urls or bool(changes.deleted_jobs)
+        has_secrets = any(kind in _RECORDS_WITH_SECRETS for kind, _ in changes.records)
+        self._is_dirty |= has_secrets or bool(changes.deleted_jobs)
         if changes.deleted_jobs:
             oldest = min(job.queued_at for job in changes.deleted_jobs)
             for copy, made_at in upgrade_copies(self._database_file).items():

@@ -8,6 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from dibs.control.jobs import actions
+from dibs.control.jobs.staging import Prepared
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.dashboard.gpu_history import GpuHistory
 from dibs.control.services.dashboard.job_search import Listings
@@ -26,6 +27,8 @@ from dibs.control.services.snapshots import SnapshotUpkeep
 from dibs.control.services.streams.service import StreamService
 from dibs.control.services.submissions import Submissions
 from dibs.control.services.sweep_tables import SweepTables
+from dibs.control.state.bulk import steps
+from dibs.control.state.bulk.steps import Steps
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
@@ -39,7 +42,6 @@ from dibs.store.reader import Reader
 # A cancel waits this long for its jobs to stop. Most stop at once, and their owner may want to
 # delete or retry them next.
 _CANCEL_PATIENCE_SECONDS = 1.0
-_PURGE_AT_A_TIME = 2000
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,6 +85,16 @@ class Service:
         """Runs a use case in a turn, and returns once what it changed is committed."""
         return await self._loop.do(lambda state: use_case(state, caller, *args, **kwargs))
 
+    async def do_in_steps(
+        self,
+        use_case: Query[P, Steps[Prepared[T]]],
+        caller: User,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Runs a use case that may have too many jobs to check in one turn."""
+        return await self._loop.do_in_steps(lambda state: use_case(state, caller, *args, **kwargs))
+
     def ask(self, use_case: Query[P, T], caller: User, *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs a use case that changes nothing, at once and outside any turn."""
         return use_case(self._loop.state, caller, *args, **kwargs)
@@ -104,13 +116,8 @@ class Service:
     async def cancel_all(
         self, caller: User, statuses: frozenset[Status], owner_id: int | None
     ) -> list[JobRecord]:
-        """Cancels the jobs in these states of one user or, given None, of everyone."""
-
-        def cancel(state: State) -> Sequence[JobRecord]:
-            owned = (j for j in state.jobs.values() if owner_id in (None, j.user_id))
-            return actions.cancel(state, caller, [j for j in owned if j.status in statuses])
-
-        return await self._after_stopping(await self._loop.do(cancel))
+        jobs = await self.do(actions.cancel_all, caller, statuses, owner_id)
+        return await self._after_stopping(jobs)
 
     def purgeable(self, statuses: frozenset[Status], older_than: float | None) -> JobFilter:
         """Returns the filter for the jobs, of any user, that a purge with these options means."""
@@ -129,7 +136,7 @@ class Service:
         return await self.queries.read(lambda reader: reader.count(wanted) - reader.count(own))
 
     async def delete_group(self, caller: User, group: GroupRef) -> int:
-        if unfinished := actions.unfinished_of(self._loop.state, caller, group):
+        if unfinished := await self.do(actions.unfinished_of, caller, group):
             raise WrongState(
                 f"{group.id} has {plural(len(unfinished), 'unfinished job')}; cancel it before you "
                 "delete it"
@@ -143,7 +150,7 @@ class Service:
 
     async def purge(self, caller: User, wanted: JobFilter) -> int:
         """Deletes jobs in portions, so that a long history does not hold up the queue."""
-        deleted, portion = 0, _PURGE_AT_A_TIME
+        deleted, portion = 0, steps.SLICE_JOBS
         while True:
             chosen = await self.queries.read(partial(Reader.jobs, wanted=wanted, limit=portion))
             try:
@@ -177,6 +184,6 @@ class Service:
             except NotFound:
                 return job
 
-        stopping = await asyncio.gather(*(stopped(job) for job in jobs if not job.ended))
-        latest = {job.id: job for job in stopping}
-        return [latest.get(job.id, job) for job in jobs]
+        running = [job for job in jobs if job.status not in ENDED]
+        latest = {job.id: job for job in await asyncio.gather(*map(stopped, running))}
+        return [latest.get(job.id, job) for job in jobs] if latest else list(jobs)

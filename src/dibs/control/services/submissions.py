@@ -26,6 +26,7 @@ from dibs.control.jobs import admission, admission_checks, group_edits
 from dibs.control.jobs.admission import Admitted, Idempotency, Preview
 from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow, warn_of_references
+from dibs.control.jobs.staging import Prepared
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
 from dibs.control.people.team_queues import queue_of_user
@@ -33,8 +34,10 @@ from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.people import account_watch
 from dibs.control.services.queries import Queries
+from dibs.control.state.bulk.steps import Steps, at_once, between_turns
 from dibs.control.state.live import State
 from dibs.control.state.trees import line_of
+from dibs.control.state.view import StateView
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.failure_causes import cause_id
@@ -82,7 +85,7 @@ class Submissions:
             raise Invalid("the batch is empty")
         once = _idempotency(key, submissions)
         if once and (earlier := admission.find_repeated(self._loop.state, caller, once)):
-            return Admitted(earlier)
+            return await self._with_all(earlier)
         context = await self.context(caller, submissions)
 
         def draft(nth: int, submission: Submission) -> JobDraft:
@@ -97,7 +100,7 @@ class Submissions:
                 raise type(error)(f"jobs[{nth}]: {error}") from None
 
         drafts = await asyncio.to_thread(lambda: [draft(*pair) for pair in enumerate(submissions)])
-        return await self._loop.do(lambda state: admission.admit(state, caller, drafts, once))
+        return await self._queue(caller, caller, drafts, once)
 
     async def retry(
         self, caller: User, job: JobRecord, options: JobOptions, key: str | None, only: bool = False
@@ -160,7 +163,7 @@ class Submissions:
         except DibsError as error:
             return [str(error)], []
         try:
-            admission.preview(self._loop.state, caller, drafts)
+            at_once(admission.preview(self._loop.state, caller, drafts))
         except DibsError as error:  # the config is sound, and this machine is too small for it
             return [], [*drafts[0].warnings, str(error)]
         return [], list(drafts[0].warnings)
@@ -295,26 +298,68 @@ class Submissions:
         except DibsError:
             # A repeated request still gets its jobs, though what it names may be gone by now.
             if once and (earlier := admission.find_repeated(self._loop.state, owner, once)):
-                return Submitted(earlier)
+                return Submitted((await self._with_all(earlier)).jobs)
             raise
         first, warnings = drafts[0], drafts[0].warnings
         if first.gpus_unstated and not first.spec.request.gpus and self._queries.has_gpus():
             warnings += ("the job gets no GPUs, since it asked for none; --gpus 1 asks for one",)
         if first.dry_run:
-            preview = admission.preview(self._loop.state, owner, drafts)
+            preview = await between_turns(admission.preview(self._loop.state, owner, drafts))
             return Submitted(preview, warnings + preview.warnings)
-
-        def admit(state: State) -> Admitted:
-            if group_edit and first.group_id:
-                group_edits.check(state, first.group_id, group_edit)
-            present = group_edits.with_present_limit(state, drafts)
-            admitted = admission.admit(state, caller, present, once, owner.id)
-            if group_edit and first.group_id:
-                group_edits.change(state, caller, first.group_id, group_edit)
-            return admitted
-
-        admitted = await self._loop.do(admit)
+        if first.group_id:
+            admitted = await self._rejoin(caller, owner, drafts, once, group_edit or GroupEdit())
+        else:
+            admitted = await self._queue(caller, owner, drafts, once)
         return Submitted(admitted.jobs, (*warnings, *admitted.warnings))
+
+    async def _queue(
+        self, caller: User, owner: User, drafts: list[JobDraft], once: Idempotency | None
+    ) -> Admitted:
+        request = caller, drafts, once, owner.id
+        if admission.fits_one_turn(drafts):
+            admitted = await self._loop.do(lambda state: admission.admit(state, *request))
+        else:
+            admitted = await self._loop.do_in_steps(
+                lambda state: admission.prepare(state, *request)
+            )
+        return await self._with_all(admitted) if admitted.more else admitted
+
+    async def _rejoin(
+        self,
+        caller: User,
+        owner: User,
+        drafts: list[JobDraft],
+        once: Idempotency | None,
+        group_edit: GroupEdit,
+    ) -> Admitted:
+        """Queues retries in their group, whose name and `max_parallel` may change with them."""
+
+        def prepare(state: StateView) -> Steps[Prepared[Admitted]]:
+            checked = yield from group_edits.check(state, str(drafts[0].group_id), group_edit)
+            present = group_edits.with_present_limit(state, drafts[0], group_edit)
+            edited = yield from group_edits.in_drafts(drafts, present)
+            prepared = yield from admission.prepare(state, caller, edited, once, owner.id)
+
+            def commit(state: State, change_id: int) -> Admitted:
+                if once and (earlier := admission.find_repeated(state, owner, once)):
+                    return earlier
+                group_edits.confirm(state, checked)
+                admitted = prepared.commit(state, change_id)
+                group_edits.change(state, caller, checked, [job.id for job in admitted.jobs])
+                return admitted
+
+            return Prepared(commit, prepared.slices)
+
+        return await self._with_all(await self._loop.do_in_steps(prepare))
+
+    async def _with_all(self, admitted: Admitted) -> Admitted:
+        if admitted.more:
+            # A repeated request can come while the first one's jobs are still being added.
+            first = admitted.jobs[0].number
+            await self._loop.do(
+                lambda state: state.bulk.require_admitted(lambda each: each.first_number == first)
+            )
+        return await between_turns(admission.with_all(self._loop.state, admitted))
 
 
 def check_options(caller: User, options: JobOptions, settings: Settings) -> None:

@@ -1,7 +1,8 @@
 """The live state: unfinished jobs, the scheduler, and what is waiting to be committed."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.backends.protocol import Backends
+from dibs.control.state.bulk.changes import BulkChanges
 from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.census import JobCensus
 from dibs.control.state.clock import Clock, steady_anchor
@@ -22,7 +24,7 @@ from dibs.control.state.effects import (
 )
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.gpu_findings import GpuFindings
-from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
+from dibs.control.state.job_errors import JobError, blaming, is_outage, log_cause, plain_spec
 from dibs.control.state.outbox import Outbox
 from dibs.control.state.prerequisites.dependents import Dependents
 from dibs.control.state.prerequisites.namesakes import Namesakes
@@ -36,6 +38,7 @@ from dibs.control.state.user_directory import Directory
 from dibs.model.accounting import AuditEntry, StrayPrediction
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.backend_messages import AttemptRef
+from dibs.model.bulk_changes import LimitEach, RescheduleEach
 from dibs.model.errors import Invalid
 from dibs.model.job import (
     SYSTEM,
@@ -60,7 +63,7 @@ from dibs.model.workers import Worker
 from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Slot
-from dibs.store import Store
+from dibs.store import Store, history
 
 
 class QueueSync(Struct):
@@ -107,6 +110,7 @@ class State:
             self.closures = Closures(self, reader, lambda: self.changes)
             self.trees = Trees(self, reader, lambda: self.changes)
             self.outbox = Outbox(reader, lambda: self.changes)
+            self.bulk = BulkChanges(store, reader, lambda: self.changes)
             self.spending = Spending(self, reader, lambda: self.changes)
             # The pending approvals, oldest first.
             self.approvals = {a.id: a for a in reversed(reader.approvals(ApprovalStatus.PENDING))}
@@ -132,6 +136,7 @@ class State:
         )
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(messages.SetQueues(self.queues))
+        self.bulk.attach(self.scheduler)
         self.jobs: dict[str, JobRecord] = {}  # the unfinished ones
         self.fleet = Fleet(self, self.scheduler, self.workers, self.gpu_health, self.reschedule)
         self.queue_sync = QueueSync()
@@ -146,6 +151,10 @@ class State:
         )
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)
+        for underway in self.bulk.underway.values():
+            # The group's jobs do not all have the new limit yet.
+            if isinstance(action := underway.change.action, LimitEach):
+                self.set_max_parallel(str(underway.change.group_id), action.max_parallel)
         self.census = JobCensus(unfinished, self._count_ended)
         self.closures.publish(self.scheduler)
         self._recall_usage()
@@ -241,6 +250,18 @@ class State:
         with self.store.read() as reader:
             return reader.job(job_id)
 
+    def find_all(self, job_ids: Sequence[str]) -> list[JobRecord]:
+        """Returns those of up to a slice of jobs that `find` would, in the order given."""
+        touched = (*self.changes.new_jobs.values(), *self.changes.changed_jobs.values())
+        found = {job.id: job for job in touched}
+        found |= {job.id: job for job in map(self.jobs.get, job_ids) if job}
+        if missing := [job_id for job_id in job_ids if job_id not in found]:
+            with self.store.read() as reader:
+                found |= {job.id: job for job in reader.with_ids(missing)}
+        for job in self.changes.deleted_jobs:
+            found.pop(job.id, None)
+        return [found[job_id] for job_id in job_ids if job_id in found]
+
     def payload(self, job: JobRecord) -> Payload:
         """Reads a job's payload. Payloads are large, so they are not kept in memory."""
         if uncommitted := self.changes.payloads.get(job.payload_digest):
@@ -256,21 +277,28 @@ class State:
     def unfinished_in(self, group_id: str) -> list[JobRecord]:
         return [self.jobs[job_id] for job_id in self.unfinished_ids(group_id)]
 
+    def has_ended(self, group_id: str) -> bool:
+        """Whether a group has no unfinished job, and none that is yet to be added."""
+        return not (self.unfinished_ids(group_id) or self.bulk.is_growing(group_id))
+
     def is_paused(self, user_id: int) -> bool:
         return user_id in self.cancel_pause.until
 
-    def members_of(self, group_id: str) -> dict[str, Status]:
-        """Returns the status of each job of a group, by id. A retry stands in for its job."""
+    def count_members(self, group_id: str) -> Counter[Status]:
+        """Counts a group's jobs by status, as of this turn. A retry stands in for its job."""
+        changed = [job for job in self.changes.changed_jobs.values() if job.group_id == group_id]
+        new = [job for job in self.changes.new_jobs.values() if job.group_id == group_id]
+        replaced = [job.retry_of for job in new if job.retry_of]
         with self.store.read() as reader:
-            members = reader.members(group_id)
-        for job in (*self.changes.new_jobs.values(), *self.changes.changed_jobs.values()):
-            if job.group_id == group_id:
-                members[job.id] = job.status, job.retry_of
-        retried = {old for _, old in members.values()}
-        return {job_id: status for job_id, (status, _) in members.items() if job_id not in retried}
+            counts = Counter(history.count_latest(reader, group_id))
+            stored = history.statuses(reader, [*(job.id for job in changed), *replaced])
+        now = stored | {job.id: job.status for job in (*changed, *new)}
+        counts.update(job.status for job in (*changed, *new))
+        counts.subtract([*(stored[job.id] for job in changed), *map(now.__getitem__, replaced)])
+        return +counts
 
     def add(self, job: JobRecord, actor: str, cause: str) -> None:
-        self.last_number = job.number
+        self.last_number = max(self.last_number, job.number)
         self.changes.new_jobs[job.number] = job
         self.update(job, "submitted", actor, cause)
 
@@ -313,6 +341,8 @@ class State:
         if job.ended:
             self.jobs.pop(job.id, None)
             self.scheduler.apply(messages.Remove(job.id))
+            if self.bulk.underway:
+                self.bulk.note_end(job, not self.unfinished_ids(job.group_id or ""))
             return
         self.jobs[job.id] = job
         if attempt := job.running_attempt:
@@ -335,6 +365,12 @@ class State:
             if self.deferred and start_check_key(job) in self.deferred:
                 sched_job = replace(sched_job, waiting_since=None)
             self.scheduler.apply(messages.Enqueue(sched_job))
+
+    def reschedule_all(self, jobs: list[JobRecord]) -> None:
+        """Reschedules jobs. Of very many, the rest cannot start until later turns have done so."""
+        for job in self.bulk.split(RescheduleEach(), self.bulk.not_due_for(RescheduleEach, jobs)):
+            with blaming(job.id):
+                self.reschedule(job)
 
     def is_unreachable(self, replica: Replica) -> bool:
         """Returns whether nobody can tell when a stop would reach the replica."""
@@ -361,6 +397,10 @@ class State:
         self.spending.forget(job)
         self.prerequisites.withdraw(job)
         self.scheduler.apply(messages.Remove(job.id))
+
+    def set_max_parallel(self, group_id: str, most: int) -> None:
+        """Gives a group a new limit. Each of its waiting jobs must then be rescheduled."""
+        self.prerequisites.groups.set_limit(group_id, most, self.scheduler.running)
 
     def stop_waiting(self, job: JobRecord) -> None:
         if job.waiting_since is not None:

@@ -156,7 +156,11 @@ class Spending:
         return [j for j in jobs if _is_for(budget, j) and j.spec.gpus and not j.spec.own_time_limit]
 
     def pending(self, budget: Budget) -> float:
-        return max(0.0, self._pending[budget])
+        return max(0.0, self._pending[budget]) + self._state.bulk.reserved(budget.id)
+
+    def estimates_of(self, job: JobRecord) -> list[tuple[Budget, float]]:
+        """Returns what a pending job counts for in each budget."""
+        return [(budget, amount) for budget, amount, _ in self._estimates.get(job.id, ())]
 
     def left(self, budget: Budget) -> float:
         return self.spare(budget) - self.pending(budget)

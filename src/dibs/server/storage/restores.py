@@ -12,7 +12,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec import Raw
+
 from dibs.home import Home
+from dibs.model.bulk_changes import CHANGE_RECORD, hold_key
 from dibs.model.db_url import is_postgres
 from dibs.model.job import SYSTEM, Event, JobFilter, JobRecord
 from dibs.model.restores import (
@@ -65,8 +68,10 @@ class RestoreCheck:
             with store.read() as reader:
                 unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
                 last = max(reader.last_job_number(), meta.get("last_job_number", 0))
+                underway = reader.records(CHANGE_RECORD, Raw)
             records = self._home.records_of(store.installation)
             changes = holding([j for j in unfinished if not _is_kept(j, records)], RESTORED_CAUSE)
+            changes.records |= {(HOLD_RECORD, hold_key(each)): RESTORED_CAUSE for each in underway}
             # Past whatever any home has seen, so that no standby takes it for a second restore.
             store.progress = max(store.progress, mark.progress, time.time_ns() // 1000)
             changes.meta = {RESTORED: False, PROGRESS: store.progress}

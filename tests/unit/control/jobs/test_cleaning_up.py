@@ -14,7 +14,7 @@ from sqlalchemy import MetaData
 from dibs.control.drafting import sweeps
 from dibs.control.drafting.spec import draft_retry, draft_submission
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import actions, admission, group_edits, lookup
+from dibs.control.jobs import actions, admission, lookup
 from dibs.control.jobs.admission import Idempotency
 from dibs.control.policy import server_settings
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
@@ -151,11 +151,8 @@ class Twins:
 
     def rename(self):
         if groups := [j.group_id for j in self.jobs(self.kept, "pending", "running") if j.group_id]:
-            group, whole = (
-                self.dice.choice(groups),
-                group_edits.GroupEdit(self.dice.choice(NAMES), None),
-            )
-            self.both(lambda rig: rig.run(group_edits.change, group, whole))
+            group, title = self.dice.choice(groups), self.dice.choice(NAMES)
+            self.both(lambda rig: rig.edit_group(group, title=title))
 
     def delete(self):
         if jobs := self.jobs(self.cleaned, *ENDED):

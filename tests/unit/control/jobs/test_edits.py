@@ -34,7 +34,7 @@ def edit(rig, *job_ids, caller=ALICE, group=None, **options):
                 job.spec, reader.payload(job.payload_digest), stated, rig.context(stated)
             )
         revisions.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
-    return rig.run(edits.apply, revisions, stated, stated.before, group, caller=caller)
+    return rig.run_in_steps(edits.prepare, revisions, stated, stated.before, group, caller=caller)
 
 
 def add_rule(rig, condition, threshold):
@@ -270,9 +270,9 @@ def test_an_edited_job_is_not_approved_behind_the_rest_of_its_sweep(rig, ada):
     found = lookup.resolve(rig.state, ALICE, group)
     both = rf"request 4 \(job {ids[1]}: 2 GPUs, up to 7d.*the other 2 \(each 0 GPUs, up to 1m"
     with pytest.raises(WrongState, match=both):
-        rig.run(approvals.answer_group, found, True, None)
+        rig.run_in_steps(approvals.answer_group, found, True, None)
     rig.run(approvals.reject, rig.job(ids[1]).approval_id, None)
-    assert len(rig.run(approvals.answer_group, found, True, None)) == 2
+    assert len(rig.run_in_steps(approvals.answer_group, found, True, None)) == 2
 
 
 def test_a_default_time_limit_stays_with_its_queue_and_a_stated_one_with_its_job(rig):

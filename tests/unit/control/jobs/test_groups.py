@@ -11,6 +11,7 @@ from dibs.control.jobs import actions, admission, approvals, group_edits, lookup
 from dibs.control.jobs.admission import Idempotency
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import BudgetForm
+from dibs.control.state.bulk.steps import at_once
 from dibs.model import placeholders
 from dibs.model.accounting import BudgetAction
 from dibs.model.errors import DibsError, Forbidden, Invalid, Rejected, WrongState
@@ -34,8 +35,9 @@ def test_a_retry_that_was_drafted_before_an_edit_gets_the_edited_max_parallel(ri
     group, (first, _) = rig.sweep(array="1-2", max_parallel=2, gpus=1)
     rig.end(first, exit_code=1)
     draft = draft_retry(rig.job(first), Payload(), JobOptions(), rig.context(JobOptions()))
-    rig.run(group_edits.change, group, group_edits.GroupEdit(None, 1))
-    (present,) = group_edits.with_present_limit(rig.state, [draft])
+    rig.edit_group(group, max_parallel=1)
+    limit = group_edits.with_present_limit(rig.state, draft, group_edits.GroupEdit())
+    (present,) = at_once(group_edits.in_drafts([draft], limit))
     assert (draft.spec.point.max_parallel, present.spec.point.max_parallel) == (2, 1)
 
 
@@ -221,7 +223,7 @@ def test_two_purges_may_have_chosen_the_same_job(rig):
     chosen = [rig.job(ids[0])]
     for _ in range(2):
         rig.run(actions.purge, chosen)
-    assert list(rig.state.members_of(group).values()) == ["completed", "running"]
+    assert rig.state.count_members(group) == {"completed": 1, "running": 1}
 
 
 def test_a_job_that_is_queued_again_gives_way_to_a_more_urgent_sibling(rig):
@@ -276,8 +278,8 @@ def test_a_sweep_is_approved_at_once_but_not_by_its_own_lead(rig):
     group, ids = rig.sweep(lead, array="0-2", requires_approval=True, max_parallel=2)
     found = lookup.resolve(rig.state, ALICE, group)
     with pytest.raises(Forbidden):
-        rig.run(approvals.answer_group, found, True, None, caller=lead)
-    rig.run(approvals.answer_group, found, True, None)
+        rig.run_in_steps(approvals.answer_group, found, True, None, caller=lead)
+    rig.run_in_steps(approvals.answer_group, found, True, None)
     assert rig.statuses(*ids) == ["running", "running", "pending"]
 
 
@@ -305,7 +307,7 @@ def test_a_hold_on_a_sweep_outlasts_its_approval(rig):
     group_id, ids = rig.sweep(array="0-1", requires_approval=True)
     group = lookup.resolve(rig.state, ALICE, group_id)
     rig.run(actions.set_group_held, group, True)
-    rig.run(approvals.answer_group, group, True, None)
+    rig.run_in_steps(approvals.answer_group, group, True, None)
     assert rig.statuses(*ids) == ["pending"] * 2
     rig.run(actions.set_group_held, group, False)
     assert rig.statuses(*ids) == ["running"] * 2

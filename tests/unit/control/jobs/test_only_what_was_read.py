@@ -32,7 +32,7 @@ def retry(rig, job_id, **options):
 
 def approve_sweep(rig, group_id, as_of=None):
     group = lookup.resolve(rig.state, ALICE, group_id)
-    return rig.run(approvals.answer_group, group, True, None, as_of)
+    return rig.run_in_steps(approvals.answer_group, group, True, None, as_of)
 
 
 def test_after_edits_neither_the_jobs_id_nor_the_old_request_approves_it(rig):

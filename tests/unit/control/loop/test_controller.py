@@ -4,6 +4,7 @@ from dibs.control.jobs import actions, admission
 from dibs.control.jobs.admission import Idempotency
 from dibs.control.policy import server_settings
 from dibs.control.state import effects
+from dibs.control.state.bulk.steps import at_once
 from dibs.model.backend_messages import Ending, FilesErased
 from dibs.model.errors import Rejected, Unavailable
 from dibs.model.settings import QuotaMode, Visibility
@@ -242,7 +243,7 @@ def test_a_setting_that_is_a_choice_holds_after_a_restart(tmp_path):
 def test_a_dry_run_gives_the_gpus_in_the_order_that_the_job_would_get_them(tmp_path):
     rig = Rig(tmp_path, "a100:4")
     drafts = rig.drafts(command=["true"], devices=[3, 1])
-    previewed = admission.preview(rig.state, ALICE, drafts).gpus
+    previewed = at_once(admission.preview(rig.state, ALICE, drafts)).gpus
     (job,) = rig.run(admission.admit, drafts, None).jobs
     assert previewed == rig.job(job.id).attempts[0].gpus == (3, 1)
 

@@ -5,6 +5,7 @@ import pytest
 from dibs.control.jobs import actions, approvals
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import BudgetForm
+from dibs.control.state.bulk.steps import at_once
 from dibs.control.state.usage import Grouping, add_up
 from dibs.model.accounting import BudgetAction, Period
 from dibs.model.cloud import CloudProgress
@@ -142,7 +143,10 @@ def test_the_milder_actions_warn_or_ask(rig):
     budget(rig, gpu_hours=0.5, action=BudgetAction.WARN)
     job = rig.job(rig.submit(rig.ada))
     assert job.status == "running"
-    assert "ada's budget of 0.5 GPU-hours a day" in budgets.screen(rig.state, [job])[1][0]
+    assert (
+        "ada's budget of 0.5 GPU-hours a day"
+        in at_once(budgets.screen(rig.state, [job])).warnings[0]
+    )
     assert "(warn)" in budget(rig, gpu_hours=0.5, action=BudgetAction.APPROVE).replaces
     asked = rig.submit(rig.ada)
     assert rig.statuses(asked) == ["blocked"]

@@ -6,6 +6,7 @@ import pytest
 
 from dibs.control.drafting.spec import redraft
 from dibs.control.jobs import actions, admission, edits
+from dibs.control.state.bulk.steps import at_once
 from dibs.model.errors import Rejected
 from dibs.model.submission import Edit
 from tests.support.rig import ALICE, BOB, Rig
@@ -20,7 +21,7 @@ def edit(rig, job_id, **options):
     job, stated = rig.job(job_id), Edit(**options)
     draft = redraft(job.spec, rig.state.payload(job), stated, rig.context(stated))
     revision = edits.Revision(job_id, job.spec, job.payload_digest, draft)
-    rig.run(edits.apply, [revision], stated, None)
+    rig.run_in_steps(edits.prepare, [revision], stated, None)
 
 
 def cancel(rig, job_id):
@@ -66,7 +67,7 @@ def test_a_follower_of_failure_sits_out_retries_and_takes_its_own_followers_with
 def test_a_job_waits_for_its_owners_earlier_namesakes_and_for_no_others(rig):
     plain, strangers = rig.submit(gpus=0, name="x"), rig.submit(BOB, gpus=0, name="x")
     drafts = rig.drafts(command=["true"], name="x", one_at_a_time=True)
-    assert admission.preview(rig.state, ALICE, drafts).reason.blockers == (plain,)
+    assert at_once(admission.preview(rig.state, ALICE, drafts)).reason.blockers == (plain,)
     first, second, third = (rig.submit(gpus=0, name="x", one_at_a_time=True) for _ in range(3))
     other = rig.submit(gpus=0, name="y", one_at_a_time=True)
     cancel(rig, first)

@@ -9,6 +9,7 @@ from dibs.control.jobs import admission
 from dibs.control.people import tokens, users
 from dibs.control.policy import server_settings
 from dibs.control.services.streams.ways_in import commands_to_reach
+from dibs.control.state.bulk.steps import at_once
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.node import Node
 from dibs.model.states import Status
@@ -83,7 +84,8 @@ def test_trust_that_is_taken_back_leaves_a_running_job_but_no_new_command_beside
 
 def test_a_dry_run_gives_the_reason_and_the_cloud_needs_no_trust(rig):
     assert (
-        admission.preview(rig.state, BOB, rig.drafts(command=["true"])).reason.code == "untrusted"
+        at_once(admission.preview(rig.state, BOB, rig.drafts(command=["true"]))).reason.code
+        == "untrusted"
     )
     assert rig.statuses(rig.submit(BOB, target="cloud")) == [RUNNING]
 

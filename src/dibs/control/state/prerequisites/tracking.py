@@ -4,7 +4,7 @@ A job that lacks a prerequisite is in the backlog as a held job is, and earns no
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Protocol
 
@@ -132,8 +132,14 @@ class Calendar:
     def take_due(self) -> list[str]:
         """Returns the jobs whose start time has come, or whose window has opened or closed."""
         wall, due = self._clock.wall(), list[str]()
-        while self._alarms and self._alarms[0][0] <= wall:
-            due.append(self._alarms.pop(0)[1])
+        if self._alarms and self._alarms[0][0] <= wall:
+            count = self._alarms.bisect_left((math.nextafter(wall, math.inf), ""))
+            due += [job_id for _, job_id in self._alarms[:count]]
+            # Deleting takes a step for each, so a sweep's alarms go by keeping the others.
+            if count > len(self._alarms) // 2:
+                self._alarms = SortedSet(self._alarms[count:])
+            else:
+                del self._alarms[:count]
         for window, phase in self._phases.items():
             if not phase.since <= wall < phase.until:
                 self._phases[window] = self._phase_now(window, phase.job_ids)
@@ -229,10 +235,11 @@ class GroupTracker:
         group = self._groups.get(job.group_id or "")
         return group is None or len(group.active) - (job.id in group.active) < group.limit
 
-    def set_limit(self, group_id: str, limit: int) -> None:
+    def set_limit(self, group_id: str, limit: int, running: Iterable[str]) -> None:
+        """Sets a group's limit, and forgets where its waiting jobs stand."""
         if group := self._groups.get(group_id):
-            group.limit = limit
-            self._to_review.add(group_id)
+            group.limit, group.keys, group.line = limit, {}, SortedList()
+            group.active = {each: group.active[each] for each in running if each in group.active}
 
     def take_due(self, is_waiting: Callable[[str], bool]) -> list[str]:
         """Returns the jobs that are let through now, and those that give way to them."""

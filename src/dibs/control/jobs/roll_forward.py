@@ -1,0 +1,76 @@
+"""Applies the next slice of a bulk change.
+
+A slice refuses nothing, and passes over a job that has ended or moved on since its change began.
+"""
+
+from dibs.control.execution import dependencies
+from dibs.control.jobs import (
+    actions,
+    admission,
+    approvals,
+    edits,
+    group_edits,
+    reorder,
+    restore_holds,
+)
+from dibs.control.state.bulk.changes import Underway
+from dibs.control.state.job_errors import blaming
+from dibs.control.state.live import State
+from dibs.model import bulk_changes as bulk
+from dibs.model.errors import NoRoom
+from dibs.model.job import JobRecord
+from dibs.model.states import Status
+
+
+def advance(state: State) -> NoRoom | None:
+    """Takes a step. On a full disk it returns the error, since raising it would drop the state."""
+    state.bulk.discard_some()
+    if underway := state.bulk.next_due():
+        try:
+            if underway.is_admission:
+                state.store.database.require_room()
+        except NoRoom as error:
+            return error
+        job_ids = _apply_slice(state, underway, state.bulk.take_slice(underway))
+        restore_holds.follow_change(state, underway, job_ids)
+    return None
+
+
+def _apply_slice(state: State, underway: Underway, part: bulk.Slice) -> list[str]:
+    """Returns the ids of the slice's jobs."""
+    match action := underway.change.action:
+        case bulk.AdmitEach():
+            return [job.id for job in admission.add_slice(state, underway, action, part)]
+        case bulk.EditEach():
+            edits.apply_slice(state, underway, action, part)
+        case bulk.AnnotateEach():
+            edits.annotate_slice(state, action, part)
+        case bulk.MoveEach():
+            reorder.apply_slice(state, action, part)
+        case bulk.RenameEach() | bulk.LimitEach():
+            for job in state.find_all(part.job_ids):
+                if job.id not in state.blamed:
+                    with blaming(job.id):
+                        group_edits.apply(state, job, action)
+        case _:
+            for job in filter(None, map(state.jobs.get, part.job_ids)):
+                with blaming(job.id):
+                    _apply(state, job, action)
+    return part.job_ids
+
+
+def _apply(state: State, job: JobRecord, action: bulk.BulkAction) -> None:
+    is_waiting = job.status is not Status.RUNNING
+    match action:
+        case bulk.CancelEach(actor, cause):
+            actions.cancel_one(state, job, actor, cause)
+        case bulk.HoldEach(actor, held) if is_waiting and job.held != held:
+            actions.change_hold(state, actor, job, held)
+        case bulk.PrioritiseEach(actor, priority) if is_waiting:
+            actions.override_priority(state, actor, job, priority)
+        case bulk.AnswerEach():
+            approvals.answer_one(state, job, action)
+        case bulk.FreeEach(cause) if is_waiting:
+            dependencies.note_met(state, job, cause)
+        case bulk.RescheduleEach():
+            state.reschedule(job)

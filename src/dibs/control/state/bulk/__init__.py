@@ -1,0 +1,1 @@
+"""Changes to more jobs than one turn has time for."""
