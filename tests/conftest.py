@@ -50,6 +50,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"{file}-{kind}" if kind else file))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Removes the disk reserves of a test's databases, which would add up to tens of GB."""
+    folder = item.funcargs.get("tmp_path") if item.funcargs else None
+    try:
+        return (yield)
+    finally:
+        if folder:
+            for reserve in (*folder.glob("*.db.reserve"), *folder.glob("*/*.db.reserve")):
+                reserve.unlink(missing_ok=True)
+
+
 @pytest.fixture
 def idle(tmp_path, new_database):
     """A home in which no server runs yet."""
