@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,29 @@ class Figure(NamedTuple):
     unit: str
     at_most: float | None = None
     at_least: float | None = None
+
+
+class ServerMeter:
+    def __init__(self, pid: int) -> None:
+        self._proc = Path(f"/proc/{pid}")
+        self._clock = (~pid << 3) | 2  # Linux's id for the CPU clock of a process
+
+    def seconds(self) -> float:
+        return time.clock_gettime(self._clock)
+
+    def mib(self, field: str) -> float:
+        return int((self._proc / "status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+    def reset_peak(self) -> None:
+        (self._proc / "clear_refs").write_text("5")
+
+    def await_quiet(self) -> None:
+        """Waits out work that an earlier request has left going, such as a forecast."""
+        for _ in range(100):
+            before = self.seconds()
+            time.sleep(0.01)
+            if self.seconds() - before < 0.0005:
+                return
 
 
 @contextmanager

@@ -39,7 +39,7 @@ def path_of(found: Job | Group) -> str:
 
 def members(connection: Connection, group: str, most: int | None, **filters: object) -> list[Job]:
     """Returns a group's jobs, oldest first, without those that a retry has replaced."""
-    return list_jobs(connection, most, group=group, order="oldest", **filters)
+    return list_jobs(connection, most, group=group, order="oldest", counted=False, **filters)
 
 
 def described(connection: Connection, found: Job | Group) -> Job:

@@ -18,17 +18,24 @@ _WAITING_LOOK_SECONDS = 2.0
 
 def list_jobs(connection: Connection, most: int | None, **filters: object) -> list[Job]:
     """Returns up to `most` jobs: newest first or, with `order="oldest"`, oldest first."""
-    jobs: list[Job] = []
+    return list(each_job(connection, most, **filters))
+
+
+def each_job(connection: Connection, most: int | None, **filters: object) -> Iterator[Job]:
+    """Yields what `list_jobs` returns, and holds only a page at a time."""
+    count = 0
     while True:
-        limit = MAX_PAGE_ROWS if most is None else min(MAX_PAGE_ROWS, most - len(jobs))
-        if filters.get("order") == "oldest":
-            filters["offset"] = len(jobs)
-        elif jobs:  # paged by number, since jobs that come and go would shift an offset
-            filters["before"] = jobs[-1]["id"]
+        limit = MAX_PAGE_ROWS if most is None else min(MAX_PAGE_ROWS, most - count)
         page = connection.get("/api/v1/jobs", limit=limit, **filters)["jobs"]
-        jobs += page
-        if len(page) < limit or len(jobs) == most:
-            return jobs
+        yield from page
+        count += len(page)
+        if len(page) < limit or count == most:
+            return
+        if filters.get("sort") or filters.get("cause"):
+            filters["offset"] = count
+        else:  # paged by number, since jobs that come and go would shift an offset
+            side = "after" if filters.get("order") == "oldest" else "before"
+            filters |= {side: page[-1]["id"], "counted": False}
 
 
 def requeue(connection: Connection, job_id: str, attempt: int | None, force: bool = False) -> Job:
@@ -86,28 +93,45 @@ def poll_to_end(connection: Connection, path: str, deadline: float) -> dict[str,
 
 
 def ends_of(
-    connection: Connection, job_ids: list[str], deadline: float
-) -> Iterator[tuple[str, str | None]]:
-    """Yields one's own jobs in order, as they end, with few requests.
+    connection: Connection, job_ids: list[str], deadline: float, in_full: bool = False
+) -> Iterator[tuple[str, Job | None]]:
+    """Yields one's own jobs in order, as they end or at the deadline, with few requests.
 
-    Each comes with `completed`, with `unfinished` at the deadline, or with None if there is more to
-    tell of it.
+    Unless `in_full`, one that has plainly completed or is unfinished has only its id and how it
+    stands. A job that is someone else's comes as None.
     """
-    known: dict[str, str | None] = {}
+    known: dict[str, Job | None] = {}
     for nth, job_id in enumerate(job_ids):
         while job_id not in known:
             asked = [each for each in job_ids[nth : nth + MAX_AWAITED_JOBS] if each not in known]
-            query: dict[str, object] = {"jobs": ",".join(asked)}
+            is_late = time.monotonic() >= deadline
+            show = "others" if not in_full else "all" if is_late else "ended"
+            query: dict[str, object] = {"jobs": ",".join(asked), "show": show}
             reply = _poll(connection, "/api/v1/ends", query, _LONG_POLL_SECONDS, deadline)
             if reply is None:
-                known = dict.fromkeys(job_ids, "unfinished") | known
+                known = {each: _unfinished(each) for each in job_ids[nth:]} | known
                 break
-            unfinished = set(reply["unfinished"])
-            known |= dict.fromkeys(each for each in asked if each not in unfinished)
-            known |= dict.fromkeys(reply["completed"], "completed")
-            if time.monotonic() >= deadline:
-                known |= dict.fromkeys(unfinished, "unfinished")
-        yield job_id, known[job_id]
+            known |= dict.fromkeys(set(asked).difference(reply["unfinished"]))
+            for each in reply["completed"]:
+                known[each] = {"job_id": each, "status": "completed", "is_terminal": True}
+            if is_late:
+                known |= {each: _unfinished(each) for each in reply["unfinished"]}
+            known |= {job["job_id"]: job for job in (*reply["others"], *reply["jobs"])}
+        yield job_id, known.pop(job_id)
+
+
+def _unfinished(job_id: str) -> Job:
+    return {"job_id": job_id, "is_terminal": False}
+
+
+def retries_of(connection: Connection, job_ids: list[str]) -> dict[str, str | None]:
+    """Returns the newest retry, or None, of each of one's own jobs that has not completed."""
+    retries: dict[str, str | None] = {}
+    for start in range(0, len(job_ids), MAX_AWAITED_JOBS):
+        asked = ",".join(job_ids[start : start + MAX_AWAITED_JOBS])
+        others = connection.get("/api/v1/ends", jobs=asked, timeout=0)["others"]
+        retries |= {each["job_id"]: each["retried_as"] for each in others}
+    return retries
 
 
 class Follower:

@@ -391,6 +391,8 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     ended_before: float | None = None
     active_since: float | None = None  # only jobs that had not ended by then
     number_below: int | None = None
+    number_above: int | None = None
+    started: bool = False  # only jobs that have had an attempt
     provider: str | None = None
     group_id: str | None = None
     latest: bool = False  # leave out the jobs that a retry has replaced

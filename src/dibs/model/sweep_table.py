@@ -5,9 +5,9 @@ import io
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
-from itertools import chain
+from itertools import islice
 from typing import Any, NamedTuple
 
 from dibs.model.errors import Invalid
@@ -18,6 +18,9 @@ from dibs.model.text import did_you_mean, listing, quote, spreadsheet_text, wire
 _NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
 _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_CSV_RESULTS = 500
+_ROWS_IN_A_PIECE = 200
+# Without this at its start, Excel reads a file that is not ASCII in its machine's legacy encoding.
+EXCEL_MARK = "\ufeff"
 _UNSUCCESSFUL = ("failed", "cancelled")
 
 
@@ -59,10 +62,13 @@ _ALIASES["duration"] = _ALIASES["ran"]
 _TAKEN = {*FIELDS, "other_results"}
 
 
-def columns_of(rows: Sequence[TableRow]) -> list[TableColumn]:
+def columns_of(rows: Iterable[TableRow]) -> list[TableColumn]:
     """Returns the columns of the swept names, and then of the results, commonest first."""
-    swept = dict.fromkeys(chain.from_iterable(row.values for row in rows))
-    keys = Counter(chain.from_iterable(row.result for row in rows))
+    swept: dict[str, str] = {}
+    keys = Counter[str]()
+    for row in rows:
+        swept |= row.values
+        keys.update(row.result.keys())
     columns = [TableColumn(f"values.{k}" if k in _TAKEN else k, ColumnKind.VALUE, k) for k in swept]
     for key, _ in keys.most_common():
         # A minus at its start would mean something else to --sort.
@@ -70,6 +76,13 @@ def columns_of(rows: Sequence[TableRow]) -> list[TableColumn]:
         name = f"result.{key}" if clashes or not key.strip() else key
         columns.append(TableColumn(name, ColumnKind.RESULT, key))
     return columns
+
+
+def keys_meant_by(sort: str) -> set[str]:
+    """Returns every key of a value or a result that a text like `lr,-loss` could name."""
+    names = {word.removeprefix("-") for word in (sort, *map(str.strip, sort.split(",")))}
+    names |= {name.lower() for name in names}
+    return names | {name.removeprefix(f"{kind}.") for name in names for kind in ColumnKind}
 
 
 def sort_keys(
@@ -135,7 +148,11 @@ def sorted_rows(
 
 
 def table_csv(columns: Sequence[TableColumn], rows: Iterable[TableRow]) -> str:
-    """Returns the whole table as CSV. The rarest of very many keys share one last column."""
+    return _with_mark("".join(table_csv_pieces(columns, rows)))
+
+
+def table_csv_pieces(columns: Sequence[TableColumn], rows: Iterable[TableRow]) -> Iterator[str]:
+    """Yields the table as CSV, without `EXCEL_MARK`. Of very many keys the rarest share a cell."""
     job_id, name, status, *later = FIELDS.values()
     most = sum(column.kind is ColumnKind.VALUE for column in columns) + _MOST_CSV_RESULTS
     shown = [job_id, name, status, *columns[:most], *later]
@@ -147,18 +164,25 @@ def table_csv(columns: Sequence[TableColumn], rows: Iterable[TableRow]) -> str:
             found.append({key: row.result[key] for key in row.result if key in others} or None)
         return found
 
-    return csv_text([*headings, "other_results"] if others else headings, map(cells, rows))
+    return _csv_pieces([*headings, "other_results"] if others else headings, map(cells, rows))
 
 
 def csv_text(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Returns CSV in which a spreadsheet finds numbers to be numbers, and runs no text."""
-    out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(map(_csv_cell, headings))
-    writer.writerows(map(_csv_cell, row) for row in rows)
-    text = out.getvalue()
-    # Without this mark, Excel reads the file in its machine's legacy encoding.
-    return text if text.isascii() else f"\ufeff{text}"
+    return _with_mark("".join(_csv_pieces(headings, rows)))
+
+
+def _csv_pieces(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    rows, portion = iter(rows), list[Sequence[object]]([headings])
+    while portion:
+        out = io.StringIO()
+        csv.writer(out, lineterminator="\n").writerows(map(_csv_cell, row) for row in portion)
+        yield out.getvalue()
+        portion = list(islice(rows, _ROWS_IN_A_PIECE))
+
+
+def _with_mark(text: str) -> str:
+    return text if text.isascii() else EXCEL_MARK + text
 
 
 def _csv_cell(value: object) -> object:

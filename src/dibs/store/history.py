@@ -26,6 +26,12 @@ def job(reader: Reader, job_id: str, whose: JobFilter = _EVERYONE) -> JobSummary
     return _newest(reader, lambda table: [table.c.id == job_id], whose)
 
 
+def with_ids(reader: Reader, job_ids: list[str], user_id: int) -> list[JobSummary]:
+    """Returns those of a user's jobs that have these ids."""
+    whose = JobFilter(user_id=user_id)
+    return _summaries(reader, lambda table: [table.c.id.in_(job_ids)], whose, len(job_ids))
+
+
 def group_member(reader: Reader, group_id: str, whose: JobFilter) -> JobSummary | None:
     return _newest(reader, lambda table: [table.c.group_id == group_id], whose)
 

@@ -168,6 +168,14 @@ class Reader:
         query = select(func.count()).select_from(jobs).where(*_conditions(wanted))
         return self._connection.scalar(query) or 0
 
+    def count_among(self, job_ids: Sequence[str], wanted: JobFilter) -> int:
+        """Counts those of the jobs with these ids that match."""
+        count, query = 0, select(func.count()).select_from(jobs)
+        for start in range(0, len(job_ids), _ROWS_AT_A_TIME):
+            among = query.where(jobs.c.id.in_(job_ids[start : start + _ROWS_AT_A_TIME]))
+            count += self.narrowed(among, wanted).scalar_one()
+        return count
+
     def count_by_status(self, wanted: JobFilter = _ALL) -> dict[Status, int]:
         query = select(jobs.c.status, func.count()).where(*_conditions(wanted))
         rows = self._connection.execute(query.group_by(jobs.c.status))
@@ -293,4 +301,8 @@ def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
         conditions.append(ended.is_(None) | (ended >= wanted.active_since))
     if wanted.number_below is not None:
         conditions.append(jobs.c.number < min(max(wanted.number_below, 0), 2**62))
+    if wanted.started:
+        conditions.append(jobs.c.started_at.is_not(None))
+    if wanted.number_above is not None:
+        conditions.append(jobs.c.number > min(max(wanted.number_above, 0), 2**62))
     return conditions

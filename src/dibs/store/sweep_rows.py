@@ -1,6 +1,8 @@
 """The queries that go through all of a sweep's jobs, and so decode only what they need of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 from msgspec import DecodeError, Raw, Struct, json
@@ -16,6 +18,7 @@ from dibs.store.schema import attempts, jobs
 
 _NULL = Raw(b"null")
 _LONGEST_VALUE_BYTES = 1000
+_AT_A_TIME = 200
 
 
 class _Point(Struct):
@@ -60,25 +63,32 @@ def have_environments(reader: Reader, group_id: str, status: Status) -> bool:
     return bool(reader.narrowed(query, JobFilter(group_id=group_id, latest=True)).scalar())
 
 
-def table_rows(reader: Reader, wanted: JobFilter, now: float, whole: bool) -> dict[int, TableRow]:
-    """Returns the jobs by number, oldest first, whatever statuses the filter names.
+def table_rows(
+    reader: Reader, wanted: JobFilter, now: float, whole: bool, only: Sequence[int] | None = None
+) -> Iterator[tuple[int, TableRow]]:
+    """Yields the jobs with their numbers, oldest first, whatever statuses the filter names.
 
-    Unless they are to be `whole`, a result's long lists and texts are cut short.
+    Unless they are to be `whole`, a result's long lists and texts are cut short. `only` has the
+    numbers of some that match, if just those are needed.
     """
     of_job = jobs.c.number, jobs.c.id, jobs.c.name, jobs.c.status, jobs.c.error, jobs.c.spec
     of_attempt = attempts.c.started_at, attempts.c.ended_at, attempts.c.exit_code, attempts.c.parts
     query = select(*of_job, *of_attempt, attempts.c.detail).select_from(_WITH_ATTEMPTS)
     query = query.order_by(jobs.c.number, attempts.c.number)
-    found: dict[int, TableRow] = {}
-    for row in reader.narrowed(query, replace(wanted, statuses=None)):
-        number, job_id, name, status, error, spec, started_at, ended_at, code, parts, detail = row
+    if only is not None:
+        query, wanted = query.where(jobs.c.number.in_(only)), JobFilter()
+    rows = chain.from_iterable(
+        reader.narrowed(query, replace(wanted, statuses=None)).partitions(_AT_A_TIME)
+    )
+    for number, its_attempts in groupby(rows, itemgetter(0)):
         ran = None
-        if started_at is not None:
-            before = (found[number].duration_seconds or 0.0) if number in found else 0.0
-            ran = round(before + max(0.0, (ended_at or now) - started_at), 3)
+        for row in its_attempts:
+            _, job_id, name, status, error, spec, started_at, ended_at, code, parts, detail = row
+            if started_at is not None:
+                ran = round((ran or 0.0) + max(0.0, (ended_at or now) - started_at), 3)
         replicas = _REMAINS.decode(parts) if parts and status in ENDED else [_NOTHING]
         wrote = next((r for r in replicas if r.result != _NULL or r.result_error), _NOTHING)
-        found[number] = TableRow(
+        shown = TableRow(
             job_id,
             name,
             status,
@@ -89,7 +99,7 @@ def table_rows(reader: Reader, wanted: JobFilter, now: float, whole: bool) -> di
             _values(spec),
             flattened((json.decode(wrote.result) if whole else _abridged(wrote.result)) or {}),
         )
-    return found
+        yield number, shown
 
 
 def _abridged(raw: Raw) -> Any:

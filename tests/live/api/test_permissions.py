@@ -20,6 +20,7 @@ admin      PATCH /api/v1/settings, DELETE /api/v1/settings/{name}
 researcher POST /api/v1/jobs, POST /api/v1/batches, POST /api/queue/submit
 viewer     GET /api/v1/jobs, POST /api/v1/purge, POST /api/v1/release-restored
 viewer     GET /api/v1/files, POST /api/v1/files/release
+viewer     GET /api/v1/queue-rows
 viewer     GET /api/v1/ends, GET /api/v1/unreported, POST /api/v1/reported
 reader     GET /api/v1/outcome
 reader     GET /api/v1/lookup, GET /api/v1/jobs/{job}, GET /api/v1/jobs/{job}/why

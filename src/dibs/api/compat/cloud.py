@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import AsyncIterator
+from functools import partial
 
 from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
@@ -16,6 +17,7 @@ from dibs.api.v1 import jobs
 from dibs.api.views.jobs import job_view
 from dibs.control.jobs import actions
 from dibs.control.services.facade import Service
+from dibs.control.services.pacing import map_paced
 from dibs.model.cloud import LOCAL, REPLICATE, WEBHOOK_PATH
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.job import JobFilter, JobRecord
@@ -81,7 +83,7 @@ async def cloud_jobs(
         user_id=request.user.id if status and _is_bulk_action(request, limit) else None,
     )
     found, total = await request.queries.page(request.user, wanted, limit, offset)
-    return CloudJobs([_entry(request, job) for job in found], total)
+    return CloudJobs(await map_paced(partial(_entry, request), found), total)
 
 
 @routes.get(_JOB, "A job")

@@ -10,10 +10,12 @@ from dibs.api.call import Call
 from dibs.api.compat.translation import QueueEntry, QueueSubmitted, narrow, queue_entry
 from dibs.api.routes import Routes
 from dibs.api.v1 import jobs, service
-from dibs.api.views.jobs import job_view
+from dibs.api.views.jobs import JobView, job_view, job_views
 from dibs.api.views.submissions import SubmitReply
 from dibs.control.jobs import actions, approvals
 from dibs.control.policy import server_settings
+from dibs.control.services.pacing import map_paced
+from dibs.control.state.census import JobKind
 from dibs.model.errors import Invalid, NotFound, Rejected
 from dibs.model.people import Level
 from dibs.model.reasons import Reason
@@ -118,18 +120,20 @@ async def entries(
 ) -> QueueEntries:
     statuses = [status] if status else list(Status) if include_completed else None
     page = await jobs.queue_order.fn(request, statuses, limit, offset)
-    return QueueEntries(list(map(queue_entry, page.jobs)), page.total_pending, page.total_running)
+    return QueueEntries(
+        await map_paced(queue_entry, page.jobs), page.total_pending, page.total_running
+    )
 
 
 @routes.get(_QUEUE + "/me", "The caller's unfinished jobs")
 async def me(request: Call) -> UserQueue:
-    return _user_queue(request, request.user.id)
+    return await _user_queue(request, request.user.id)
 
 
 @routes.get(_QUEUE + "/user/{user_id:int}", "One user's unfinished jobs", Level.LEAD)
 async def user_queue(request: Call, user_id: FromPath[int]) -> UserQueue:
     request.queries.require_user(user_id)
-    return _user_queue(request, user_id)
+    return await _user_queue(request, user_id)
 
 
 @routes.get(_QUEUE + "/position/{job_id:str}", "A job's place in the queue")
@@ -215,19 +219,24 @@ async def set_polling(request: Call, enabled: FromQuery[bool]) -> Polling:
     return Polling(enabled)
 
 
-def _user_queue(call: Call, user_id: int) -> UserQueue:
-    own = [job for job in call.queries.unfinished() if job.user_id == user_id]
-    pending, running, blocked = (
-        [job for job in own if job.status is status]
-        for status in (Status.PENDING, Status.RUNNING, Status.BLOCKED)
-    )
+async def _user_queue(call: Call, user_id: int) -> UserQueue:
+    async def first(status: Status) -> list[JobView]:
+        def wanted(kind: JobKind) -> bool:
+            return kind.user_id == user_id and kind.status is status
+
+        return await job_views(
+            call, await call.queries.unfinished(call.user, wanted, MAX_PAGE_ROWS)
+        )
+
+    counts = call.queries.count_unfinished(user_id)
+    pending, running = await first(Status.PENDING), await first(Status.RUNNING)
     return UserQueue(
-        len(pending),
-        len(running),
-        len(blocked),
-        call.queries.wait_status(pending[0]).position if pending else None,
-        [queue_entry(job_view(call, job)) for job in pending[:MAX_PAGE_ROWS]],
-        [queue_entry(job_view(call, job)) for job in running[:MAX_PAGE_ROWS]],
+        counts[Status.PENDING],
+        counts[Status.RUNNING],
+        counts[Status.BLOCKED],
+        pending[0].position if pending else None,
+        await map_paced(queue_entry, pending),
+        await map_paced(queue_entry, running),
     )
 
 

@@ -1,6 +1,7 @@
 """Jobs, with what the caller can do to each."""
 
 import asyncio
+from functools import partial
 
 from litestar import Response
 from litestar.params import FromPath, FromQuery
@@ -19,6 +20,7 @@ from dibs.control.services.dashboard import cluster
 from dibs.control.services.dashboard.allowed_actions import actions_on
 from dibs.control.services.dashboard.gpu_history import AttemptSample
 from dibs.control.services.dashboard.job_search import Row
+from dibs.control.services.pacing import map_paced
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.job_results import flattened, value_text
 from dibs.model.states import Status
@@ -112,7 +114,7 @@ async def search_jobs(
     )
     found = await listings.page(request.user, wanted, q, since, limit, offset)
     sweep = await listings.sweep(request.user, group) if group else None
-    rows = [_row(request, row) for row in found.rows]
+    rows = await map_paced(partial(_row, request), found.rows)
     return Rows(rows, found.more, found.counts, _row(request, sweep) if sweep else None)
 
 

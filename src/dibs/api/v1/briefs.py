@@ -1,7 +1,5 @@
 """Many jobs at once, each in brief."""
 
-import asyncio
-
 from litestar.params import FromQuery
 from msgspec import Struct
 
@@ -9,6 +7,7 @@ from dibs.api.call import Call
 from dibs.api.routes import Routes
 from dibs.api.views.briefs import BriefMaker, JobBrief
 from dibs.control.services import selections
+from dibs.control.services.pacing import map_paced
 from dibs.model.errors import Invalid, TooLarge
 from dibs.model.job_numbers import Numbered, read_number
 from dibs.model.selection import JobSelection
@@ -16,8 +15,6 @@ from dibs.model.text import quote
 
 _PAGE_ROWS = 5000
 _MOST_VALUES = 1000
-# After so many briefs, the control loop gets its turn.
-_AT_A_TIME = 100
 
 routes = Routes("jobs")
 
@@ -52,12 +49,9 @@ async def list_briefs(
         after=min(max(after, 0), 2**62),
     )
     await request.queries.nudge_forecast()
-    jobs, within = request.ask(selections.unfinished_in, selection, _PAGE_ROWS)
+    jobs, within = await request.ask(selections.unfinished_in, selection, _PAGE_ROWS)
     jobs = await selections.with_ended(request.queries, jobs, selection, within, _PAGE_ROWS)
-    maker, briefs = BriefMaker(request, details), list[JobBrief]()
-    for start in range(0, len(jobs), _AT_A_TIME):
-        briefs += map(maker.brief, jobs[start : start + _AT_A_TIME])
-        await asyncio.sleep(0)
+    briefs = await map_paced(BriefMaker(request, details).brief, jobs)
     return Briefs(briefs, jobs[-1].number if len(jobs) == _PAGE_ROWS else None, unknown)
 
 

@@ -1,6 +1,9 @@
 """Sweeps and arrays. In a path, `{group}` is any reference that `{job}` may be."""
 
+from functools import partial
+
 from litestar.params import FromPath, FromQuery
+from litestar.response import Stream
 from msgspec import Struct
 
 from dibs.api.call import Call, check_timeout, read_status
@@ -9,12 +12,12 @@ from dibs.api.v1.jobs import Deleted, Priority
 from dibs.api.views.groups import Edited, Entry, GroupView, entry, group_view
 from dibs.api.views.submissions import SubmitReply, submit_reply
 from dibs.control.jobs import actions
+from dibs.control.services.pacing import map_paced
 from dibs.control.services.sweep_tables import TableRequest
 from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter
 from dibs.model.people import Level
 from dibs.model.submission import Edit, JobOptions
-from dibs.model.sweep_table import table_csv
 
 _GROUP = "/api/v1/groups/{group:str}"
 
@@ -28,7 +31,7 @@ class GroupEntries(Struct):
 @routes.get("/api/v1/jobs-and-groups", "Running, waiting, then ended; a group once")
 async def list_entries(request: Call, limit: FromQuery[int] = 50) -> GroupEntries:
     found = await request.service.groups.in_queue_order(request.user, limit)
-    return GroupEntries([entry(request, each) for each in found])
+    return GroupEntries(await map_paced(partial(entry, request), found))
 
 
 @routes.get("/api/v1/find", "The job or the group that a name or an id stands for")
@@ -67,10 +70,10 @@ async def group_table(
     status: FromQuery[list[str] | None] = None,
     cause: FromQuery[str | None] = None,
     sort: FromQuery[str | None] = None,
-) -> str:
+) -> Stream:
     wanted = JobFilter(statuses=frozenset(map(read_status, status)) if status else None)
-    asked = TableRequest(request.group(group), wanted, cause, sort, whole=True)
-    return await request.service.sweep_tables.read(asked, lambda t: table_csv(t.columns, t.rows))
+    asked = TableRequest(request.group(group), wanted, cause, sort)
+    return Stream(await request.service.sweep_tables.as_csv(asked))
 
 
 @routes.post(_GROUP + "/retry", "Retry a group's failed and cancelled jobs")

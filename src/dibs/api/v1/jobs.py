@@ -16,6 +16,7 @@ from dibs.api.views.jobs import (
     JobView,
     job_detail,
     job_view,
+    job_views,
     stop_cause,
     warnings_of,
 )
@@ -40,7 +41,7 @@ routes = Routes("jobs")
 
 class JobPage(Struct):
     jobs: list[JobView]
-    total: int
+    total: int | None  # null if the request said `counted=false`
 
 
 class QueueOrderPage(Struct):
@@ -49,6 +50,12 @@ class QueueOrderPage(Struct):
     jobs: list[JobView]
     total_pending: int
     total_running: int
+
+
+class QueueRows(QueueOrderPage):
+    """Of a group's waiting jobs, only the first is among these."""
+
+    waiting_in_groups: dict[str, int]  # how many jobs of each of their groups wait
 
 
 class JobIds(Struct):
@@ -179,6 +186,9 @@ async def list_jobs(
     sort: FromQuery[str | None] = None,
     cause: FromQuery[str | None] = None,
     before: FromQuery[int | None] = None,
+    after: FromQuery[int | None] = None,
+    started: FromQuery[bool] = False,
+    counted: FromQuery[bool] = True,
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
 ) -> JobPage:
@@ -189,19 +199,23 @@ async def list_jobs(
         user_id=request.user.id if mine else None,
         active_since=request.service.history.parse_time(since) if since is not None else None,
         number_below=before,
+        number_above=after,
+        started=started,
         group_id=request.group_filter(group),
         provider=provider,
         latest=group is not None,
     )
-    if sort is None and cause is None:
-        newest = order == "newest"
-        jobs, total = await request.queries.page(request.user, wanted, limit, offset, newest)
+    page, total = (request.user, wanted, limit, offset, order == "newest"), None
+    if sort is None and cause is None and counted:
+        jobs, total = await request.queries.page(*page)
+    elif sort is None and cause is None:
+        jobs = await request.queries.uncounted_page(*page)
     elif group is None:
         raise Malformed("sort and cause are for the jobs of one group; name it")
     else:
         asked = TableRequest(request.group(group), wanted, cause, sort)
-        jobs, total = await request.service.sweep_tables.jobs(asked, limit, offset)
-    return JobPage([job_view(request, job) for job in jobs], total)
+        jobs, total = await request.service.sweep_tables.jobs(request.user, asked, limit, offset)
+    return JobPage(await job_views(request, jobs), total)
 
 
 @routes.get("/api/v1/queue-order", "Jobs: running, pending by rank, blocked, ended")
@@ -213,8 +227,16 @@ async def queue_order(
 ) -> QueueOrderPage:
     statuses = frozenset(map(read_status, status or ())) or UNFINISHED
     jobs = await request.queries.page_in_queue_order(request.user, statuses, limit, offset)
-    views = [job_view(request, job) for job in jobs]
-    return QueueOrderPage(views, *request.queries.pending_and_running())
+    return QueueOrderPage(await job_views(request, jobs), *request.queries.pending_and_running())
+
+
+@routes.get("/api/v1/queue-rows", "Running jobs, and waiting ones with each group once")
+async def queue_rows(request: Call, limit: FromQuery[int] = 50) -> QueueRows:
+    jobs = await request.queries.rows_in_queue_order(request.user, limit)
+    groups = {job.group_id for job in jobs if job.group_id}
+    waiting = {group_id: request.queries.count_waiting(group_id) for group_id in groups}
+    totals = request.queries.pending_and_running()
+    return QueueRows(await job_views(request, jobs), *totals, waiting)
 
 
 @routes.get("/api/v1/lookup", "Find a job by a name that a path cannot hold")

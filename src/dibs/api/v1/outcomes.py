@@ -1,14 +1,17 @@
 """What `dibs wait` asks: how jobs ended, deleted ones too, and which have yet to be reported."""
 
 import re
+from functools import partial
+from typing import Literal
 
 from litestar.params import FromQuery
 from msgspec import Struct
 
 from dibs.api.call import Call, check_timeout
 from dibs.api.routes import Routes
+from dibs.api.views.jobs import JobView, job_views
 from dibs.control.jobs import lookup, outcomes
-from dibs.control.jobs.outcomes import Ends, JobResult, Unreported
+from dibs.control.jobs.outcomes import JobResult, Unreported
 from dibs.model.errors import Invalid
 from dibs.model.group import status_of
 from dibs.model.size_limits import MAX_AWAITED_JOBS
@@ -43,6 +46,15 @@ class OutcomeEntry(Struct):
     group: GroupOutcome | None = None
 
 
+class EndsView(Struct):
+    """How some of one's own jobs stand. Other people's are left out."""
+
+    completed: list[str]  # with nothing more to tell
+    unfinished: list[str]
+    others: list[JobOutcome]
+    jobs: list[JobView]  # those that `show` asks for, unless they have been deleted
+
+
 class Reported(Struct, forbid_unknown_fields=True):
     through: int
 
@@ -51,19 +63,39 @@ class Reported(Struct, forbid_unknown_fields=True):
 async def outcome(request: Call, name: FromQuery[str]) -> OutcomeEntry:
     found = await outcomes.result_of(request.queries.read, request.ask(lookup.id_to_await, name))
     if isinstance(found, JobResult):
-        job, retry_id = found.job, found.retry.id if found.retry else None
-        return OutcomeEntry(job=JobOutcome(job.id, job.status, job.ended, job.deleted, retry_id))
+        return OutcomeEntry(job=_job_outcome(found))
     status, size = status_of(found.counts), sum(found.counts.values())
     group = GroupOutcome(found.id, status, status in ENDED, size, found.counts, found.deleted)
     return OutcomeEntry(group=group)
 
 
 @routes.get("/api/v1/ends", "How some of one's own jobs stand, once the first has ended")
-async def ends(request: Call, jobs: FromQuery[str], timeout: FromQuery[float] = 30) -> Ends:
+async def ends(
+    request: Call,
+    jobs: FromQuery[str],
+    timeout: FromQuery[float] = 30,
+    show: FromQuery[Literal["none", "others", "ended", "all"]] = "none",
+) -> EndsView:
     check_timeout(timeout)
     if not re.fullmatch(f"{_ID}(,{_ID}){{0,{MAX_AWAITED_JOBS - 1}}}", jobs):
         raise Invalid(f"jobs must be up to {MAX_AWAITED_JOBS} whole ids, with commas between them")
-    return await request.queries.ends(request.user, jobs.split(","), timeout)
+    asked, caller = jobs.split(","), request.user
+    unfinished = await request.queries.await_ends(caller, asked, timeout)
+    ended = list(set(asked).difference(unfinished))
+    found = await request.queries.read(partial(outcomes.ends_of, job_ids=ended, user_id=caller.id))
+    ids = [] if show == "none" else [each.job.id for each in found.others]
+    if show in ("ended", "all"):
+        ids += found.completed
+    if show == "all":
+        ids += unfinished
+    shown = await request.queries.read(lambda reader: reader.with_ids(ids)) if ids else []
+    others = list(map(_job_outcome, found.others))
+    return EndsView(found.completed, unfinished, others, await job_views(request, shown))
+
+
+def _job_outcome(result: JobResult) -> JobOutcome:
+    job, retry_id = result.job, result.retry.id if result.retry else None
+    return JobOutcome(job.id, job.status, job.ended, job.deleted, retry_id)
 
 
 @routes.get("/api/v1/unreported", "One's unfinished jobs and unreported failures")

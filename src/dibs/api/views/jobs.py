@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, cast, get_args
 
 from msgspec import Struct, defstruct, structs
@@ -14,6 +14,7 @@ from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.execution.source_check import tree_changed
 from dibs.control.nodes.node_status import gpus_of
 from dibs.control.permissions import JobAccess
+from dibs.control.services.pacing import map_paced
 from dibs.control.services.streams.ways_in import commands_to_reach
 from dibs.model.forecast_words import NEEDS_NO_FORECAST, why_no_forecast
 from dibs.model.job import Attempt, JobRecord, JobSpec
@@ -268,6 +269,10 @@ def job_view(call: Call, job: JobRecord) -> JobView:
         if (reason := fields["waiting"]) and reason.code in _PRIVATE_REASONS:
             fields["waiting"] = Reason(reason.code, _PRIVATE_REASONS[reason.code])
     return JobView(**fields)
+
+
+async def job_views(call: Call, jobs: list[JobRecord]) -> list[JobView]:
+    return await map_paced(partial(job_view, call), jobs)
 
 
 def _as_typed(command: tuple[str, ...]) -> tuple[str, ...]:

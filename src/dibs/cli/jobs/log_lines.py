@@ -13,7 +13,7 @@ from dibs.cli.output import say
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.groups import Group
-from dibs.client.jobs import Follower, Job
+from dibs.client.jobs import Follower, Job, each_job
 from dibs.model.errors import NotFound
 from dibs.model.terminal_lines import ESCAPE, plain_text, shown_lines
 from dibs.model.text import plural, printable, quote
@@ -65,8 +65,7 @@ def print_chosen(
             raise click.UsageError(
                 f"--follow takes one job; `dibs list {found['group_id']}` has them"
             )
-        jobs = groups.members(connection, found["group_id"], None, **filters)
-        return _print_group(connection, jobs, choice)
+        return _print_group(connection, {"group": found["group_id"], **filters}, choice)
     if not follow:
         return _print_lines(choice.read(connection, found))
     follower = Follower(connection, found["job_id"], choice.attempt, choice.tail, choice.rank)
@@ -84,17 +83,16 @@ def _print_lines(lines: Iterable[bytes], prefix: str = "") -> bool:
     return any_line
 
 
-def _print_group(connection: Connection, jobs: list[Job], choice: LineChoice) -> bool:
+def _print_group(connection: Connection, members: Mapping[str, object], choice: LineChoice) -> bool:
     """Prints each job's lines under a heading or, if they are matches, each after its job.
 
     Returns whether there were any.
     """
-    ran = [job for job in jobs if job["started_at"]]
-    found = False
-    for nth, job in enumerate(ran):
+    total, ran, found = connection.get("/api/v1/jobs", limit=1, **members)["total"], 0, False
+    for job in each_job(connection, None, order="oldest", started=True, **members):
         label = printable(f"{job['job_id']} {values_of(job)}")
         if not choice.pattern:
-            gap = "\n" if nth else ""
+            gap = "\n" if ran else ""
             _print_lines([f"{gap}==> {label} ({shown_status(job)}) <==".encode()])
         try:
             found |= _print_lines(
@@ -102,8 +100,9 @@ def _print_group(connection: Connection, jobs: list[Job], choice: LineChoice) ->
             )
         except NotFound as error:  # one job's missing log is no reason to withhold the others
             say(str(error))
-    if waiting := len(jobs) - len(ran):
+        ran += 1
+    if (waiting := total - ran) > 0:
         say(f"left out {plural(waiting, 'job')} that never started")
-    elif not jobs:
+    elif not ran:
         say("no jobs match")
     return found

@@ -18,7 +18,7 @@ from dibs.cli.output import line, print_json, say, saying_through
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.groups import Group, outcome_of
-from dibs.client.jobs import Follower, Job, ends_of, list_jobs, wait_for_end
+from dibs.client.jobs import Follower, Job, ends_of, list_jobs, retries_of, wait_for_end
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.states import UNFINISHED
 from dibs.model.text import listing, quote
@@ -211,17 +211,16 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
         return tell(groups.await_outcome(connection, groups.path_of(found), deadline) or found)
 
     def await_own(job_ids: list[str]) -> list[Job]:
-        # A job counts as unfinished until the server says how it has ended.
-        jobs = {job_id: {"job_id": job_id, "is_terminal": False} for job_id in job_ids}
-        if as_json:
-            listed = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)
-            jobs |= {job["job_id"]: job for job in listed}
-            return [await_end(jobs[job_id]) for job_id in job_ids]
+        # What to print of the jobs if the server should be away at the deadline.
+        listed: dict[str, Job] = {}
+        if as_json and timeout:
+            unfinished = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)
+            listed = {job["job_id"]: job for job in unfinished}
         return [
-            tell(jobs[job_id] | {"status": end, "is_terminal": end == "completed"})
-            if end
-            else await_end(jobs[job_id])
-            for job_id, end in ends_of(connection, job_ids, deadline)
+            tell(job if "status" in job else listed.get(job_id, job))
+            if job
+            else await_end({"job_id": job_id, "is_terminal": False})
+            for job_id, job in ends_of(connection, job_ids, deadline, in_full=as_json)
         ]
 
     def tell(latest: Job | Group) -> Job | Group:
@@ -262,7 +261,10 @@ def _await_all(connection: Connection, await_own: Callable[[list[str]], list[Job
             return False
         failures += [job["job_id"] for job in jobs if job["status"] != "completed"]
         # Someone may have retried a failure while the other jobs ran.
-        retries = {job_id: outcome_of(connection, job_id)["retried_as"] for job_id in failures}
+        own = retries_of(connection, failures)
+        retries = {
+            i: own[i] if i in own else outcome_of(connection, i)["retried_as"] for i in failures
+        }
         due = [retry for retry in retries.values() if retry]
         failures = [i for i in failures if retries[i] is None and i not in cancelling]
     if failures:

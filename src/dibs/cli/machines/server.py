@@ -114,6 +114,8 @@ def run(detach: bool, **flags: Any) -> None:
         from dibs.server.logs import logging_a_fatal_error
         from dibs.server.run import run as run_server
     gc.set_threshold(10_000, 10, 50)  # a full pass over a long backlog stops everything
+    # A turn lets go of the GIL at each statement, and a busy thread would then keep it for 5 ms.
+    sys.setswitchinterval(0.0002)
     with logging_a_fatal_error():
         try:
             run_server(find_home(), flags, notice, _report_to_starter if detach else None)

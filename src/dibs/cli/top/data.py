@@ -39,29 +39,13 @@ class TopData(NamedTuple):
 
 
 def fetch_data(get: Callable[..., Any], idle_after: float) -> TopData:
-    page = get("/api/v1/queue-order", limit=_MOST_JOBS)
+    page = get("/api/v1/queue-rows", limit=_MOST_JOBS)
     running = [job for job in page["jobs"] if job["status"] == "running"]
-    waiting = page["jobs"][len(running) :]
-    if len(running) == _MOST_JOBS:
-        waiting = get("/api/v1/queue-order", status="pending", limit=_MOST_JOBS)["jobs"]
-    elif len(page["jobs"]) == _MOST_JOBS and any(job["group_id"] for job in waiting):
-        # One large sweep must not hide the jobs behind it.
-        entries = get("/api/v1/jobs-and-groups", limit=_MOST_JOBS)["entries"]
-        waiting = [job for job in map(_standing_for, entries) if job["status"] in _WAITING]
+    waiting = [
+        job | {"count": page["waiting_in_groups"].get(job["group_id"]) or 1}
+        for job in page["jobs"]
+        if job["status"] in _WAITING
+    ]
     nodes, queues = get("/api/v1/nodes")["nodes"], get("/api/v1/queues")["queues"]
     counts = page["total_running"], page["total_pending"]
-    return TopData(nodes, queues, running, _folded(waiting), *counts, idle_after)
-
-
-def _standing_for(entry: View) -> View:
-    if not (group := entry["group"]):
-        return dict(entry["job"])
-    return {**group["foremost"], "count": sum(group["counts"].get(s, 0) for s in _WAITING)}
-
-
-def _folded(jobs: list[View]) -> list[View]:
-    firsts: dict[str, View] = {}
-    for job in jobs:
-        first = firsts.setdefault(job["group_id"] or job["job_id"], job | {"count": 0})
-        first["count"] += job.get("count", 1)
-    return list(firsts.values())
+    return TopData(nodes, queues, running, waiting, *counts, idle_after)

@@ -1,6 +1,7 @@
 """The results of jobs and groups, for `dibs wait`, whether or not they have been deleted."""
 
 from collections.abc import Awaitable, Callable
+from itertools import chain
 from typing import Protocol, TypeVar
 
 from msgspec import Struct
@@ -45,10 +46,10 @@ class Unreported(Struct, frozen=True):
 
 
 class Ends(Struct, frozen=True):
-    """How some of one's own jobs stand. There is more to tell of a job that is in neither list."""
+    """How some of one's own jobs have ended."""
 
-    completed: list[str]
-    unfinished: list[str]
+    completed: list[str]  # with nothing more to tell
+    others: list[JobResult]
 
 
 async def result_of(read: Read, its_id: str) -> JobResult | GroupResult:
@@ -62,6 +63,15 @@ async def result_of(read: Read, its_id: str) -> JobResult | GroupResult:
         return JobResult(job, history.newest_retry(reader, its_id))
 
     return await read(ask)
+
+
+def ends_of(reader: Reader, job_ids: list[str], user_id: int) -> Ends:
+    """Returns how these jobs have ended, deleted ones too. It leaves out other people's."""
+    completed = reader.plainly_completed(job_ids, user_id)
+    rest = list(set(job_ids).difference(completed))
+    others = [job for job in history.with_ids(reader, rest, user_id) if job.ended] if rest else []
+    retries = history.newest_retries(reader, [job.id for job in others]) if others else {}
+    return Ends(completed, [JobResult(job, retries.get(job.id)) for job in others])
 
 
 def group_result(reader: Reader, group_id: str) -> GroupResult:
@@ -78,19 +88,22 @@ async def unreported(state: StateView, caller: User, read: Read) -> Unreported:
     The stretch begins a day ago, or earlier with any job that was unfinished within that day.
     """
     # Memory is read before the store, so a job that ends in between is in both, not in neither.
-    unfinished = [job for job in state.jobs.values() if job.user_id == caller.id]
-    cancelling = [job.id for job in unfinished if _is_owner_cancelling(job)]
-    held = [job.id for job in unfinished if job.held]
+    kinds = [each for each in state.census.kinds.items() if each[0].user_id == caller.id]
+    unfinished = list(chain.from_iterable(jobs.values() for _, jobs in kinds))
+    held = list(chain.from_iterable(jobs for kind, jobs in kinds if kind.held))
+    own_running = (job for job in state.running_jobs() if job.user_id == caller.id)
+    cancelling = [job.id for job in own_running if _is_owner_cancelling(job)]
     through, reported = state.last_number, state.reported.get(str(caller.id), 0)
     a_day_ago = state.clock.wall() - DAY_SECONDS
 
-    def ask(reader: Reader) -> dict[int, str]:
+    def ask(reader: Reader) -> list[str]:
         began = history.first_submission(reader, caller.id, reported, a_day_ago) or a_day_ago
         since = min(a_day_ago, began, *(job.queued_at for job in unfinished))
-        return history.failures(reader, caller.id, reported, since)
+        ids = history.failures(reader, caller.id, reported, since)
+        ids.update((job.number, job.id) for job in unfinished)
+        return [ids[number] for number in sorted(ids)]
 
-    ids = await read(ask) | {job.number: job.id for job in unfinished}
-    return Unreported([ids[number] for number in sorted(ids)], cancelling, through, held)
+    return Unreported(await read(ask), cancelling, through, held)
 
 
 def note_reported(state: State, caller: User, through: int) -> int:

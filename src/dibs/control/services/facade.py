@@ -170,7 +170,7 @@ class Service:
         ids = {tree.job_id for tree in state.trees.held.values() if tree.is_unfetched}
         if not ids:
             return 0
-        return await self.queries.read(lambda r: sum(job.id in ids for job in r.jobs(wanted)))
+        return await self.queries.read(lambda reader: reader.count_among(sorted(ids), wanted))
 
     async def _after_stopping(self, jobs: Sequence[JobRecord]) -> list[JobRecord]:
         """Waits briefly for cancelled jobs to stop, and returns them as they then are."""

@@ -56,13 +56,8 @@ class GroupQueries:
         """Lists unfinished jobs, then ended ones. A group is one row, where its first job is."""
         check_page(limit, 0)
         await self._queries.nudge_forecast()
-        firsts: dict[str, JobRecord] = {}
-        for job in self._queries.unfinished_folded():
-            if len(firsts) == limit:
-                break
-            key = job.group_id or job.id
-            if key not in firsts and self._queries.may_see(caller, job):
-                firsts[key] = job
+        live = await self._queries.unfinished(caller, lambda _: True, limit, folded=True)
+        firsts = {job.group_id or job.id: job for job in live}
         within = visibility_scope(caller, self._loop.state.settings)
 
         def add_ended(reader: Reader) -> None:

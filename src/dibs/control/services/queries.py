@@ -4,9 +4,8 @@ import asyncio
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
 from contextlib import suppress
-from itertools import chain, islice
 from typing import TypeVar
 
 from msgspec import Struct
@@ -17,7 +16,6 @@ from dibs.control.execution import advance_bookings
 from dibs.control.jobs import restore_holds, results
 from dibs.control.jobs.actions import no_such_job
 from dibs.control.jobs.approvals import Question, question_about, why_blocked
-from dibs.control.jobs.outcomes import Ends
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.nodes import node_status
 from dibs.control.nodes.node_status import Gpu, local_gpus
@@ -31,6 +29,8 @@ from dibs.control.permissions import (
 )
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
+from dibs.control.services.queue_order import first_in_order
+from dibs.control.state.census import JobKind, count_by_status
 from dibs.control.state.sched_jobs import start_check_key
 from dibs.model.errors import Invalid
 from dibs.model.job import Event, JobFilter, JobRecord
@@ -180,35 +180,29 @@ class Queries:
     def may_see(self, caller: User, job: JobRecord) -> bool:
         return may_see(caller, job, self._loop.state.settings)
 
-    def unfinished(self) -> Iterator[JobRecord]:
-        """Yields running jobs, then pending ones by rank, then blocked ones.
-
-        Use the iterator up before the next `await`, since a turn may change the jobs.
-        """
+    async def unfinished(
+        self,
+        caller: User,
+        wanted: Callable[[JobKind], object],
+        most: int,
+        folded: bool = False,
+        among: Container[str] | None = None,
+    ) -> list[JobRecord]:
+        """Returns what `first_in_order` does, of the jobs that the caller may see."""
         state = self._loop.state
-        running = sorted(state.scheduler.running, key=lambda job_id: state.jobs[job_id].number)
-        blocked = (approval.job_id for approval in state.approvals.values())
-        return (state.jobs[job_id] for job_id in chain(running, state.scheduler.waiting, blocked))
 
-    def unfinished_folded(self) -> Iterator[JobRecord]:
-        """Yields what `unfinished` does, but may leave out all but the first of a sweep's jobs.
+        def is_listed(kind: JobKind) -> object:
+            return wanted(kind) and sees_jobs_of(caller, kind.user_id, kind.team, state.settings)
 
-        It still yields one for each queue and status that they have.
-        """
-        state = self._loop.state
-        kinds = state.census.kinds.items()
-        large = {kind for kind, jobs in kinds if kind.group_id and len(jobs) > _FEW_JOBS}
-        if sum(len(state.census.kinds[kind]) for kind in large) <= len(state.jobs) / 2:
-            return self.unfinished()
-        by_status: dict[Status, list[JobRecord]] = {status: [] for status in Status}
-        for kind, jobs in kinds:
-            by_status[kind.status] += islice(jobs.values(), 1 if kind in large else None)
-        pending = state.scheduler.in_order(job.id for job in by_status[Status.PENDING])
-        return chain(
-            sorted(by_status[Status.RUNNING], key=lambda job: job.number),
-            map(state.jobs.__getitem__, pending),
-            sorted(by_status[Status.BLOCKED], key=lambda job: job.approval_id or 0),
-        )
+        return await first_in_order(state, is_listed, most, folded, among)
+
+    def count_unfinished(self, user_id: int) -> dict[Status, int]:
+        kinds = self._loop.state.census.kinds.items()
+        return count_by_status({kind: jobs for kind, jobs in kinds if kind.user_id == user_id})
+
+    def count_waiting(self, group_id: str) -> int:
+        counts = count_by_status(self._loop.state.census.kinds_in(group_id))
+        return counts[Status.PENDING] + counts[Status.BLOCKED]
 
     def running_here(self) -> int:
         return len(self._loop.state.scheduler.jobs_on(self.node.name))
@@ -221,10 +215,31 @@ class Queries:
         self, caller: User, wanted: JobFilter, limit: int, offset: int, newest: bool = True
     ) -> tuple[list[JobRecord], int]:
         """Returns a page of the stored jobs that match, and how many match in all."""
+        wanted = await self._for_page(caller, wanted, limit, offset)
+        return await self.read(lambda r: (r.jobs(wanted, limit, offset, newest), r.count(wanted)))
+
+    async def uncounted_page(
+        self, caller: User, wanted: JobFilter, limit: int, offset: int, newest: bool
+    ) -> list[JobRecord]:
+        wanted = await self._for_page(caller, wanted, limit, offset)
+        return await self.read(lambda reader: reader.jobs(wanted, limit, offset, newest))
+
+    async def _for_page(
+        self, caller: User, wanted: JobFilter, limit: int, offset: int
+    ) -> JobFilter:
         check_page(limit, offset)
         await self.nudge_forecast()
-        wanted = replace(wanted, within=visibility_scope(caller, self._loop.state.settings))
-        return await self.read(lambda r: (r.jobs(wanted, limit, offset, newest), r.count(wanted)))
+        return replace(wanted, within=visibility_scope(caller, self._loop.state.settings))
+
+    async def rows_in_queue_order(self, caller: User, limit: int) -> list[JobRecord]:
+        """Returns up to `limit` running jobs, and as many waiting ones, of each group its first."""
+        check_page(limit, 0)
+        await self.nudge_forecast()
+        jobs = await self.unfinished(caller, lambda kind: kind.status is Status.RUNNING, limit)
+        jobs += await self.unfinished(
+            caller, lambda kind: kind.status is not Status.RUNNING, limit, folded=True
+        )
+        return list({job.id: job for job in jobs}.values())
 
     async def page_in_queue_order(
         self, caller: User, statuses: frozenset[Status], limit: int, offset: int
@@ -233,8 +248,7 @@ class Queries:
         check_page(limit, offset)
         await self.nudge_forecast()
         within = visibility_scope(caller, self._loop.state.settings)
-        matching = (job for job in self.unfinished() if job.status in statuses)
-        live = list(islice((job for job in matching if self.may_see(caller, job)), offset + limit))
+        live = await self.unfinished(caller, lambda kind: kind.status in statuses, offset + limit)
         jobs = {job.id: job for job in live[offset:]}
         if statuses & ENDED and len(jobs) < limit:
             ended, room = JobFilter(statuses=statuses & ENDED, within=within), limit - len(jobs)
@@ -287,8 +301,8 @@ class Queries:
                     changed.clear()
         return job_id not in self._loop.state.jobs
 
-    async def ends(self, caller: User, job_ids: list[str], seconds: float) -> Ends:
-        """Returns how the caller's own jobs stand, soon after the first of them has ended."""
+    async def await_ends(self, caller: User, job_ids: list[str], seconds: float) -> list[str]:
+        """Returns which of the caller's own jobs are unfinished, soon after the first has ended."""
 
         def unfinished() -> list[str]:
             jobs = map(self._loop.state.jobs.get, job_ids)
@@ -299,10 +313,7 @@ class Queries:
             deadline = min(deadline, time.monotonic() + _GATHERING_SECONDS)
             while (awaited := unfinished()) and await self.await_end(awaited[-1], deadline):
                 pass
-        awaited = unfinished()
-        ended = list(set(job_ids).difference(awaited))
-        completed = await self.read(lambda reader: reader.plainly_completed(ended, caller.id))
-        return Ends(completed, awaited)
+        return unfinished()
 
     async def read(self, question: Callable[[Reader], T]) -> T:
         """Asks the store a question in a thread, since that may take long."""

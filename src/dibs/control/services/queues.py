@@ -13,6 +13,7 @@ from dibs.control.queues.review import QueueEdit, QueueReview
 from dibs.manifests.queues import read_manifests
 from dibs.model.queue import ROOT, Queue, QueueState, children_of, lineage
 from dibs.model.queue_rules import require_queue
+from dibs.model.resources import Target
 from dibs.model.states import Status
 from dibs.scheduler.messages import SetQueues
 from dibs.sim.dump import write_scenario
@@ -39,10 +40,10 @@ class QueueService:
         state = self._loop.state
         tree, numbers = state.queues, state.scheduler.queue_numbers()
         counts: Counter[tuple[str, bool]] = Counter()
-        on_nodes = (job for job in state.jobs.values() if not job.spec.cloud)
-        own = Counter((job.spec.queue, job.status is Status.RUNNING) for job in on_nodes)
-        for (name, runs), count in own.items():
-            counts.update({(queue.name, runs): count for queue in lineage(tree, name)})
+        for kind, jobs in state.census.kinds.items():
+            if kind.target is not Target.CLOUD:
+                for queue in lineage(tree, kind.queue):
+                    counts[queue.name, kind.status is Status.RUNNING] += len(jobs)
         children, ahead, found = children_of(tree), [tree[ROOT]], []
         while ahead:
             queue = ahead.pop()

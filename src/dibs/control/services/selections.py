@@ -1,11 +1,13 @@
 """Finds the jobs of a selection that a caller may see, and what a brief of each needs."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Iterable
 from operator import attrgetter
 
 from dibs.control.permissions import may_see, visibility_scope
 from dibs.control.policy.redaction import Redactor, find_even_deleted
+from dibs.control.services.pacing import filter_paced
 from dibs.control.services.queries import Queries
 from dibs.control.state.view import StateView
 from dibs.model.job import GROUP_PREFIX, JobRecord
@@ -27,14 +29,19 @@ def ids_of_users(
     return frozenset(ids.get(name, 0) for name in names), unknown
 
 
-def unfinished_in(
+async def unfinished_in(
     state: StateView, caller: User, selection: JobSelection, most: int
 ) -> tuple[list[JobRecord], tuple[int, str | None] | None]:
     """Returns the first unfinished jobs of a selection, and whose jobs the caller may see."""
-    taken = filter(selection.takes, state.jobs.values())
-    if (within := visibility_scope(caller, state.settings)) is not None:
-        taken = filter(lambda job: may_see(caller, job, state.settings), taken)
-    return sorted(taken, key=_BY_NUMBER)[:most], within
+    settings, within = state.settings, visibility_scope(caller, state.settings)
+
+    def takes(job: JobRecord) -> bool:
+        is_selected = selection.takes(job) and not job.ended
+        return is_selected and (within is None or may_see(caller, job, settings))
+
+    jobs = sorted(state.jobs.values(), key=_BY_NUMBER)  # they are in order already, or nearly
+    del jobs[: bisect_right(jobs, selection.after, key=_BY_NUMBER)]
+    return await filter_paced(takes, jobs, most), within
 
 
 async def with_ended(

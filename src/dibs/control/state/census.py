@@ -1,15 +1,16 @@
 """Sorts the committed jobs into kinds, so that counting them need not go through the backlog."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from msgspec import Struct
 
 from dibs.model.group import GroupRecord
-from dibs.model.job import JobRecord
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.resources import Target
 from dibs.model.states import ENDED, Status
 from dibs.model.transaction import Changes
+from dibs.store import Store
 
 _MOST_MEMOS = 256
 
@@ -18,6 +19,7 @@ class JobKind(Struct, frozen=True, gc=False):
     """What unfinished jobs share if every count and every listing treats them alike."""
 
     user_id: int
+    user: str
     team: str | None
     group_id: str | None
     queue: str
@@ -36,10 +38,8 @@ _Members = dict[str, JobRecord]
 
 
 class JobCensus:
-    def __init__(
-        self, unfinished: Iterable[JobRecord], count_ended: Callable[[], Mapping[Status, int]]
-    ) -> None:
-        self._count_ended = count_ended
+    def __init__(self, unfinished: Iterable[JobRecord], store: Store) -> None:
+        self._store = store
         self._ended: dict[Status, int] | None = None  # counted when someone first asks
         self.kinds: dict[JobKind, _Members] = {}
         self._kinds_in_group: dict[str, dict[JobKind, _Members]] = {}
@@ -61,16 +61,25 @@ class JobCensus:
         if self._memos and not changes.erased_payloads.keys() <= changes.changed_jobs.keys():
             self._memos.clear()  # environments have expired, and only their jobs' numbers are known
         for job in changes.deleted_jobs:
-            # Two purges that overlap may both delete a job, so it cannot just be subtracted.
-            self._ended = None
             self._memos.pop(job.group_id or "", None)
+        if self._ended and changes.deleted_jobs:
+            deleted = {job.id: job for job in changes.deleted_jobs}
+            # Two purges that overlap may both delete a job, which must be subtracted only once.
+            with self._store.read() as reader:
+                stored = reader.end_times(list(deleted))
+            for job in deleted.values():
+                self._ended[job.status] -= job.id in stored or job.number in changes.new_jobs
 
     def by_status(self) -> dict[Status, int]:
         """Counts all the jobs that are kept. Call it only between turns."""
         if self._ended is None:
-            stored = self._count_ended()
+            with self._store.read() as reader:
+                stored = reader.count_by_status(JobFilter(statuses=ENDED))
             self._ended = {status: stored[status] for status in ENDED}
         return count_by_status(self.kinds) | self._ended
+
+    def kind_of(self, job_id: str) -> JobKind | None:
+        return self._kind_of.get(job_id)
 
     def kinds_in(self, group_id: str) -> Mapping[JobKind, _Members]:
         return self._kinds_in_group.get(group_id, {})
@@ -88,7 +97,7 @@ class JobCensus:
             if old:
                 self._remove(job.id, old)
             return
-        whose = job.user_id, job.team, job.group_id
+        whose = job.user_id, job.user, job.team, job.group_id
         kind = JobKind(*whose, spec.queue, spec.request.target, job.status, job.held)
         if old and old != kind:
             self._remove(job.id, old)

@@ -57,7 +57,7 @@ from dibs.model.queue_colours import with_colours
 from dibs.model.reasons import Reason
 from dibs.model.restores import HOLD_RECORD
 from dibs.model.settings import Settings, restore_settings
-from dibs.model.states import ENDED, UNFINISHED, Outcome, Status
+from dibs.model.states import UNFINISHED, Outcome, Status
 from dibs.model.transaction import Changes
 from dibs.model.workers import Worker
 from dibs.scheduler import messages
@@ -155,7 +155,7 @@ class State:
             # The group's jobs do not all have the new limit yet.
             if isinstance(action := underway.change.action, LimitEach):
                 self.set_max_parallel(str(underway.change.group_id), action.max_parallel)
-        self.census = JobCensus(unfinished, self._count_ended)
+        self.census = JobCensus(unfinished, self.store)
         self.closures.publish(self.scheduler)
         self._recall_usage()
 
@@ -178,10 +178,6 @@ class State:
                     causes[job.id] = log_cause(job.id, "load", error)
         if causes:
             raise JobError(causes)
-
-    def _count_ended(self) -> dict[Status, int]:
-        with self.store.read() as reader:
-            return reader.count_by_status(JobFilter(statuses=ENDED))
 
     def now(self) -> float:
         """Returns the time on the steady clock, which no change of the wall clock moves."""

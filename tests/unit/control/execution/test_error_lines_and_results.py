@@ -27,7 +27,9 @@ def test_a_job_has_the_line_and_the_result_of_its_last_attempt_also_in_its_table
     jobs = [rig.job(job_id) for job_id in (mended, twice, killed, good)]
     lines = [None, "OSError: \\0", "killed by signal 11 (SIGSEGV)", None]
     with rig.store.read() as reader:
-        rows = list(sweep_rows.table_rows(reader, JobFilter(group_id=group), 0, False).values())
+        rows = [
+            row for _, row in sweep_rows.table_rows(reader, JobFilter(group_id=group), 0, False)
+        ]
         failures = dict(sweep_rows.error_lines(reader, group))
     assert [job.error_line for job in jobs] == [row.error_line for row in rows] == lines
     assert failures == {twice: lines[1], killed: lines[2]}
@@ -46,7 +48,7 @@ def test_a_table_holds_only_the_start_of_a_long_value_unless_it_is_for_export(tm
     )
     with rig.store.read() as reader:
         (short,), (full,) = (
-            sweep_rows.table_rows(reader, JobFilter(group_id=group), 0, whole).values()
+            dict(sweep_rows.table_rows(reader, JobFilter(group_id=group), 0, whole)).values()
             for whole in (False, True)
         )
     assert full.result == {"val.curve": curve, "val.loss": 0.5, "note": note}

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from dibs.control.jobs import actions, environments
+from dibs.control.jobs import actions, environments, outcomes
 from dibs.control.services import group_queries
 from dibs.control.services.dashboard.allowed_actions import actions_on
 from dibs.model.errors import DibsError
@@ -13,6 +13,7 @@ from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter
 from dibs.model.submission import Edit, JobOptions
 from dibs.sim.dump import write_scenario
+from dibs.store.reader import Reader
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.services import Served, counting_calls
 
@@ -124,19 +125,54 @@ def test_a_wait_for_a_group_is_not_woken_by_each_end(rig):
 
 
 @pytest.mark.both_databases
-def test_ends_tells_only_of_ones_own_jobs_and_leaves_out_those_with_more_to_tell(rig):
-    jobs = [rig.submit(caller, gpus=0) for caller in (ALICE, ALICE, ALICE, ALICE, BOB, BOB)]
-    plain, failed, faulty, running, anothers, _ = jobs
-    rig.end(plain)
-    rig.end(failed, exit_code=1)
+def test_ends_tells_only_of_ones_own_jobs_and_sets_apart_those_with_more_to_tell(rig):
+    jobs = [rig.submit(caller, gpus=0) for caller in (*[ALICE] * 5, BOB, BOB, BOB)]
+    plain, failed, faulty, deleted, running, anothers, anothers_failure, _ = jobs
+    for job_id, exit_code in {
+        plain: 0,
+        failed: 1,
+        deleted: 1,
+        anothers: 0,
+        anothers_failure: 1,
+    }.items():
+        rig.end(job_id, exit_code=exit_code)
     rig.end(faulty, result_error="it is not JSON")
-    rig.end(anothers)
 
     async def ask():
-        return await Served(rig).service.queries.ends(ALICE, jobs, 0)
+        service = Served(rig).service
+        await service.do(actions.delete, ALICE, deleted)
+        await service.submissions.retry(ALICE, rig.job(failed), JobOptions(), None)
+        return await service.queries.await_ends(ALICE, jobs, 0)
 
-    ends = asyncio.run(ask())
-    assert (ends.completed, ends.unfinished) == ([plain], [running])
+    assert asyncio.run(ask()) == [running]
+    with rig.store.read() as reader:
+        ends = outcomes.ends_of(reader, jobs, ALICE.id)
+    assert ends.completed == [plain]
+    others = {each.job.id: (each.job.deleted, bool(each.retry)) for each in ends.others}
+    assert others == {failed: (False, True), faulty: (False, False), deleted: (True, False)}
+
+
+@pytest.mark.both_databases
+def test_purges_that_overlap_leave_the_counts_right_without_a_recount(rig, monkeypatch):
+    _, ids = sweep(rig, 8)
+    rig.end(ids[0])
+    rig.end(ids[1], exit_code=1)
+
+    async def run():
+        served = Served(rig)
+        served.loop.state.census.by_status()
+        chosen = [rig.job(job_id) for job_id in (ids[0], ids[1], ids[-1])]
+        recounts = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Reader, "count_by_status", recounts.append)
+            for portion in (chosen[:1], chosen, chosen):
+                await served.service.do(actions.purge, ALICE, portion)
+                counts = served.loop.state.census.by_status()
+        with rig.store.read() as reader:
+            assert counts == reader.count_by_status()
+        assert (sum(counts.values()), len(recounts)) == (5, 0)
+
+    asyncio.run(run())
 
 
 def test_watchers_hear_once_of_a_rush_of_changes(rig, monkeypatch):

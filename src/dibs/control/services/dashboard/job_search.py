@@ -9,6 +9,7 @@ from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import visibility_scope
 from dibs.control.services.group_queries import GroupQueries
 from dibs.control.services.queries import Queries, check_page
+from dibs.control.state.census import JobKind
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import JobFilter, JobRecord
@@ -127,23 +128,16 @@ class Listings:
         if search.words:
             hits = await self._queries.read(lambda reader: stored.unfinished_ids(reader, search))
         await self._queries.nudge_forecast()
-        firsts: dict[str, JobRecord] = {}
-        each_counts = wanted.group_id or hits is not None
-        for job in self._queries.unfinished() if each_counts else self._queries.unfinished_folded():
-            key = job.id if wanted.group_id else job.group_id or job.id
-            if (
-                key not in firsts
-                and job.status in statuses
-                and wanted.group_id in (None, job.group_id)
-                and wanted.queue in (None, job.spec.queue)
-                and wanted.user in (None, job.user)
-                and (hits is None or job.id in hits)
-                and self._queries.may_see(caller, job)
-            ):
-                firsts[key] = job
-                if len(firsts) == most:
-                    break
-        return list(firsts.values())
+
+        def is_wanted(kind: JobKind) -> bool:
+            return (
+                kind.status in statuses
+                and wanted.group_id in (None, kind.group_id)
+                and wanted.queue in (None, kind.queue)
+                and wanted.user in (None, kind.user)
+            )
+
+        return await self._queries.unfinished(caller, is_wanted, most, not wanted.group_id, hits)
 
     async def _ended(
         self,
