@@ -80,8 +80,9 @@ class CommandRunner:
         while True:
             try:
                 if not isinstance(begun := await self.do(begin), _Paused):
-                    return cast(T, begun)
-                return await self._make(begun.state, await between_turns(begun.steps))
+                    return begun
+                paused: _Paused[T] = begun
+                return await self._make(paused.state, await between_turns(paused.steps))
             except Unsettled as refusal:
                 await self._await_end(refusal.change_id, "an earlier change to these jobs")
             except Overtaken:
