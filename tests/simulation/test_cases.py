@@ -6,7 +6,9 @@ from asyncio import get_running_loop
 import pytest
 
 from dibs.backends.local import LocalBackend
+from dibs.control.loop import commands
 from dibs.control.nodes import worker_admin
+from dibs.model.errors import Unavailable
 from dibs.node.runner import Runner
 from tests.simulation.errors import Injected
 from tests.simulation.timeline import Violation
@@ -187,5 +189,21 @@ def test_a_part_is_adopted_back_beside_a_job_that_kept_the_rest_of_its_card(play
         job = case.submit(2, gpus=0.5, devices=[2], fence=True)
         case.cut_off(case.w1, 7)
         return job
+
+    assert play(script) == ["completed"]
+
+
+def test_a_large_sweep_that_failed_writes_keep_overtaking_is_told_to_try_again(play, monkeypatch):
+    """A client repeats a request after an outage, but not after a refusal."""
+
+    def script(case):
+        async def after_a_failed_write(steps, between_turns=commands.between_turns):
+            case.world.server.loop.reload()
+            return await between_turns(steps)
+
+        monkeypatch.setattr(commands, "between_turns", after_a_failed_write)
+        with pytest.raises(Unavailable, match="writes keep failing"):
+            case.submit(1, array="1-300")
+        return case.submit(1)
 
     assert play(script) == ["completed"]

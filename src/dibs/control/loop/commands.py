@@ -29,6 +29,10 @@ class _InTurn(Protocol):
     def __call__(self, command: Callable[[State], T], /) -> Awaitable[T]: ...
 
 
+class _Reloaded(Overtaken):
+    """A commit has failed since the change was checked, so the state was loaded again."""
+
+
 class _Paused(Struct, Generic[T]):
     state: StateView
     steps: Steps[Prepared[T]]
@@ -85,15 +89,20 @@ class CommandRunner:
                 return await self._make(paused.state, await between_turns(paused.steps))
             except Unsettled as refusal:
                 await self._await_end(refusal.change_id, "an earlier change to these jobs")
-            except Overtaken:
-                if (overtaken := overtaken + 1) == _MOST_CHECKS:
-                    raise
+            except Overtaken as refusal:
+                if (overtaken := overtaken + 1) < _MOST_CHECKS:
+                    continue
+                if isinstance(refusal, _Reloaded):  # an outage, after which a client tries again
+                    raise Unavailable(
+                        "the server's writes keep failing, and its log says why; try again"
+                    ) from None
+                raise
 
     async def _make(self, checked_on: StateView, prepared: Prepared[T]) -> T:
         def on_same_state(command: Callable[[State], Any], state: State) -> Any:
             # A state that was loaded anew has given up what was staged.
             if state is not checked_on:
-                raise Overtaken("the server's state")
+                raise _Reloaded("the server's state")
             return command(state)
 
         def stage(part: Slice, state: State) -> None:
