@@ -30,9 +30,11 @@ def send_snapshot(
     pipe.send_bytes(encoded)
     by_digest = {file.digest: file for file in files()}
     try:
-        wanted = [(by_digest[digest], int(offset)) for digest, offset in pipe.receive()]
+        wanted = [(by_digest[digest], offset) for digest, offset in pipe.receive()]
     except (KeyError, TypeError, ValueError):
         raise Invalid("the other end asked for a file that the snapshot lacks") from None
+    if not all(isinstance(offset, int) and 0 <= offset <= file.size for file, offset in wanted):
+        raise Invalid("the other end asked for a part of a file that the file lacks")
     announce(len(wanted), sum(file.size - offset for file, offset in wanted))
     for file, offset in wanted:
         with open_file(file) as source:

@@ -1,5 +1,6 @@
 """Manifests, the store, and both ends of a transfer, on real files."""
 
+import io
 import json
 import os
 import shutil
@@ -16,8 +17,8 @@ from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge
 from dibs.node.snapshots.trees import Tree
 from dibs.snapshots.content import ContentStore
 from dibs.snapshots.folders import open_regular
-from dibs.snapshots.manifest import digest_of, read_manifest
-from dibs.snapshots.pipe import Pipe
+from dibs.snapshots.manifest import FileEntry, digest_of, read_manifest
+from dibs.snapshots.pipe import Pipe, packed
 from dibs.snapshots.results import read_written, serve_results
 from dibs.snapshots.transfer import FileChanged, receive_snapshot, send_snapshot
 
@@ -172,6 +173,14 @@ def test_bytes_that_do_not_have_their_stated_hash_are_refused(desk):
     with pytest.raises(Invalid, match="another hash"):
         between(lie, lambda pipe: receive_snapshot(pipe, desk.store(), digest_of(encoded), MIB, ()))
     assert (desk.stored(), desk.store().renew(digest_of(encoded))) == (set(), False)
+
+
+@pytest.mark.parametrize("offset", [float("inf"), -1, 4, 1.5, "1", None])
+def test_a_request_for_bytes_outside_a_file_is_refused(offset):
+    file = FileEntry("a", digest_of(b"abc"), 3, 0o644, 0)
+    pipe = Pipe(io.BytesIO(packed(False) + packed([[file.digest, offset]]) + packed(True)), len)
+    with pytest.raises(Invalid, match="a part of a file that the file lacks"):
+        send_snapshot(pipe, b"", lambda: [file], lambda _: io.BytesIO(b"abc"))
 
 
 def test_a_damaged_file_makes_no_tree_and_is_sent_again(desk):
