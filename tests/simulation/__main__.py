@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import Counter
 
+from tests.simulation.features import FEATURES
 from tests.simulation.world import simulator
 
 
@@ -15,7 +16,12 @@ def main():
     parser.add_argument("--seeds", type=int, default=10_000, help="how many")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seed", type=int, help="run this one, and tell its story")
+    by_name = {kind.__name__: kind for kind in FEATURES}
+    parser.add_argument(
+        "--feature", action="append", choices=by_name, default=[], help="give each seed just these"
+    )
     options = parser.parse_args()
+    features = [by_name[name] for name in options.feature] or None
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
     if os.environ.get("PYTHONHASHSEED") != "0":  # the order of a set would differ from run to run
@@ -26,7 +32,7 @@ def main():
     with simulator() as run:
         for seed in seeds:
             try:
-                world = run(seed)
+                world = run(seed, lambda world: world.storm(features))
             except Exception as error:
                 tally["seeds that failed"] += 1
                 story = error.story

@@ -10,11 +10,16 @@ from asyncio import get_running_loop
 from functools import wraps
 
 from dibs.control.execution import (
+    advance_bookings,
     attempts,
     dependencies,
     dispatch,
+    eviction_notices,
     gangs,
     gpu_failures,
+    gpu_misuse,
+    idle_jobs,
+    interruptions,
     launches,
     silence,
     source_check,
@@ -26,13 +31,14 @@ from dibs.control.policy import start_checks
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.live import State
 from dibs.control.state.spending import Spending
-from dibs.model.backend_messages import AttemptEnded
+from dibs.model.backend_messages import AttemptEnded, FilesErased, GpuFinding, NodeChanged
 
 IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT = (
     f"error in {work}" for work in ("a launch", "a report", "an effect")
 )
 _MODULES = [attempts, source_check, dependencies, dispatch, gangs, start_checks, gpu_failures]
 _MODULES += [backend_reports, launches, silence, lost_workers, worker_reports]
+_MODULES += [advance_bookings, eviction_notices, gpu_misuse, idle_jobs, interruptions]
 _METHODS = {
     State: ("update", "record", "reschedule", "payload", "stop_waiting", "find"),
     Fleet: ("store", "forget", "set_node"),
@@ -44,6 +50,9 @@ _WORK = {
     dispatch._begin: IN_A_LAUNCH,
     dispatch._evict: IN_A_LAUNCH,
     dependencies.give_up: IN_A_LAUNCH,
+    advance_bookings._move: IN_A_LAUNCH,
+    advance_bookings._start: IN_A_LAUNCH,
+    interruptions._review_job: IN_A_LAUNCH,
     backend_reports.take: IN_A_REPORT,
 }
 
@@ -72,6 +81,8 @@ class Errors:
             self._raise([subject.id], function.__qualname__)
         elif isinstance(subject, AttemptEnded):
             self._raise([subject.ref.job_id], function.__qualname__)
+        elif isinstance(subject, FilesErased | GpuFinding | NodeChanged):
+            self._raise([], function.__qualname__)
         else:
             worker = next(each for each in self._world.workers if each.id == subject.worker_id)
             self._raise(self._world.judge.jobs_ever_on(worker), function.__qualname__)

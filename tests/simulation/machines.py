@@ -3,20 +3,27 @@
 The real back end and runner work above them, through real records.
 """
 
+import json
 import os
 import shutil
+from asyncio import get_running_loop
 from contextlib import ExitStack
-from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from dibs.backends.local import LocalBackend
 from dibs.home import Home
+from dibs.model.backend_messages import GpuFinding, NodeChanged
 from dibs.model.node import Node, Place
 from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.record import Record
+from dibs.node.keeper.stopping.warning import LimitWarning
+from tests.simulation.snapshots import TREES
 from tests.simulation.timeline import Process
 
 EPOCH = 1_800_014_394.0  # six seconds before noon on 15 January 2027, UTC
+SLOWEST_KEEPER_SECONDS = 0.4  # from a hand-over to the command's start
 
 
 class Machine:
@@ -33,6 +40,8 @@ class Machine:
         self.keepers = {}  # those that hold a record's lock, by handle
         self.runs = {}  # the living, by handle
         self.has_lost_records = False
+        self.monitor = None  # of its program
+        self.trees, self.when_tree_removed = {}, None  # by folder
         self._boot()
 
     def wall(self):
@@ -43,6 +52,12 @@ class Machine:
 
     def backend(self, installation, report):
         return LocalBackend(self.home, self.home.logs, installation, self.node, None, report)
+
+    def set_gpu_fault(self, index, fault):
+        devices = (replace(d, fault=fault) if d.index == index else d for d in self.node.devices)
+        self.node = replace(self.node, devices=tuple(devices))
+        if self.monitor:
+            self.monitor.publish()
 
     def cut_power(self):
         """Records are not synced, so they may be gone."""
@@ -70,16 +85,23 @@ class Machine:
 
 
 class Run:
-    """The processes of one replica. Its command says for how long it runs, and how it exits."""
+    """The processes of one replica. Its command says for how long it runs, and how it exits.
+
+    Any further words are its traits: it "reports" a result and an error line, "idles" on its GPUs,
+    "writes" in its tree, or "requeues" itself when it is warned.
+    """
 
     def __init__(self, machine, order):
         self.machine, self.handle, self._order = machine, order["handle"], order
-        env, (_, seconds, code, *_) = order["env"], order["command"]
+        env, self.is_booking = order["env"], order["command"][0] == "sh"
+        _, seconds, code, *self.traits = ("sleep", 1e6, 0) if self.is_booking else order["command"]
         self.job_id, self.attempt = env["DIBS_JOB_ID"], int(env["DIBS_ATTEMPT"])
         self.gpus = [int(index) for index in env["CUDA_VISIBLE_DEVICES"].split(",") if index]
         self.part = float(env.get("DIBS_GPU_FRACTION", 1))  # of each of them
         self.fenced, self.began = bool(order["lease"]), machine.world.timeline.now
-        self.result = self.cause = None
+        self.result = self.cause = self.written_result = self.error_line = None
+        self.was_warned = self.timed_out = False
+        self.tree = machine.trees.get(order["cwd"].removeprefix(TREES))
         self.output, self.when_ended = "", None
         machine.runs[self.handle] = self
         self._print("began")
@@ -92,6 +114,12 @@ class Run:
     @property
     def lives(self):
         return self.result is None
+
+    def warn(self):
+        self.was_warned = True
+        self._print("is warned")
+        for feature in self.machine.world.features:
+            feature.run_warned(self)
 
     def terminate(self, grace):
         """It may save its work and exit with any code, or wait to be killed."""
@@ -116,13 +144,25 @@ class Run:
         ):
             self.machine.kernel.call_later(1, self._finish_work, code, is_long)
         else:
+            if self.lives and "reports" in self.traits:
+                self._report(has_failed=bool(code))
             self.end("itself", exit_code=code)
+
+    def _report(self, has_failed):
+        self.written_result = {"by": self.handle}
+        if has_failed:
+            self.error_line = f"ValueError: in {self.handle}"
+            traceback = 'Traceback (most recent call last):\n  File "job.py", line 1, in <module>'
+            self._write(f"{traceback}\n{self.error_line}")
 
     def _after(self, seconds, **end):
         self.machine.kernel.call_later(seconds, lambda: self.end(**end))
 
     def _print(self, what):
         self.machine.world.timeline.tell(line := f"{self} {what}")
+        self._write(line)
+
+    def _write(self, line):
         self.output += line + "\n"
         os.makedirs(os.path.dirname(self._order["log"]), exist_ok=True)
         with open(self._order["log"], "ab", buffering=0) as log:
@@ -136,7 +176,9 @@ class Keeper:
         self._machine, self._path, self.handle = machine, path, os.path.basename(path)
         self.watchers, self._files = [when_released], ExitStack()
         self._state, self._stopping, self._timer = {}, False, None
-        machine.kernel.call_later(machine.world.chance.choice((0, 0, 0.01, 0.4)), self._take_over)
+        machine.kernel.call_later(
+            machine.world.chance.choice((0, 0, 0.01, SLOWEST_KEEPER_SECONDS)), self._take_over
+        )
 
     def let_go(self):
         """As it does when it is done, and when it is killed."""
@@ -163,14 +205,22 @@ class Keeper:
         limit = self._record.new_time_limit or self._order["options"]["time_limit"] or 1e9
         left = run.began + limit - self._machine.kernel.time()
         if left <= 1e-6:
-            self._state["timed_out"] = True
+            self._state["timed_out"] = run.timed_out = True
         elif not self._stopping and self._lease.must_stop():
             self._state["lost"] = "it is fenced, and its worker had no word from the server"
+        if self._record.stop_requested and not self._stopping:
+            for feature in self._machine.world.features:
+                feature.stop_arrived(run)
         if self._record.stop_requested or self._state.keys() & {"lost", "timed_out"}:
             self._stop(run)
         if self._timer:
             self._timer.cancel()
         pause = min(left if left > 1e-6 else 1e9, self._lease.seconds_to_next_look())
+        if self._warning.signal and not self._stopping:
+            if self._warning.take_if_due(ran := limit - left + 1e-6, limit):
+                self._state["warned"] = True
+                run.warn()
+            pause = min(pause, self._warning.seconds_to_go(ran - 1e-6, limit))
         self._timer = self._machine.kernel.call_later(pause, self.look)
         if self._lease.seconds_to_kill() <= 0:
             run.end(signal=9, cause="stop")
@@ -187,6 +237,7 @@ class Keeper:
             return self.let_go()
         self._order, abandoned = record.order(), record.claimed
         self._lease = Lease(self._order["lease"], self._order["options"]["grace"])
+        self._warning = LimitWarning(self._order["options"])
         record.claim()
         if abandoned:
             self._state = record.status() | {"lost": "its keeper was killed"}
@@ -196,13 +247,19 @@ class Keeper:
             record.write_status(self._state)
         if (run := self._machine.runs.get(self.handle)) is None:
             return self._finish({})
-        run.when_ended = lambda: self._finish({} if abandoned else run.result)
+        run.when_ended = lambda: self._finish({}) if abandoned else self._finish_with(run)
         return self.look()
 
     def _stop(self, run):
         if not self._stopping:
             self._stopping = True
             run.terminate(self._order["options"]["grace"])
+
+    def _finish_with(self, run):
+        if run.written_result:
+            self._record.write_result(json.dumps(run.written_result).encode())
+            self._state["has_result"] = True
+        self._finish(run.result)
 
     def _finish(self, result):
         end = {"ended_at": self._machine.wall(), "ended_by_itself": bool(result) > self._stopping}
@@ -222,13 +279,38 @@ class Pool:
         Keeper(process.machine, path, lambda: process.call_later(0, when_released))
 
 
-def still_monitor(node, *_):
-    """Stands in for `Monitor`. These GPUs never change."""
-    return SimpleNamespace(
-        node=node,
-        use={},
-        hold=lambda *_: None,
-        note_stop=lambda _: None,
-        let_go=lambda _: 0.0,
-        has_room_for=lambda _: True,
-    )
+class Monitor:
+    """Stands in for dibs's. It tells of its machine's broken GPUs, and of the runs that idle."""
+
+    def __init__(self, node, survey, report, keeper_of):
+        self._process, self._report = get_running_loop(), report
+        self._machine, self._held, self.use = self._process.machine, {}, {}
+        self._machine.monitor = self
+
+    @property
+    def node(self):
+        return self._machine.node
+
+    def publish(self):
+        self._process.call_later(0, lambda: self._report(NodeChanged(self.node)))
+
+    def hold(self, ref, holding):
+        self._held[ref] = holding.uuids
+        self._process.call_later(1, self._watch, ref, self._process.time())
+
+    def let_go(self, ref):
+        self._held.pop(ref, None)
+        return 0.0
+
+    def note_stop(self, ref):
+        pass
+
+    def has_room_for(self, holding):
+        return True
+
+    def _watch(self, ref, since):
+        run = self._machine.runs.get(ref.handle)
+        if run and "idles" in run.traits and self._held.get(ref):
+            seconds = self._process.time() - max(since, run.began)
+            self._report(GpuFinding(ref=ref, idle=dict.fromkeys(self._held[ref], seconds)))
+            self._process.call_later(1, self._watch, ref, since)

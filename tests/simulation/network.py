@@ -8,8 +8,15 @@ from msgspec import msgpack
 from dibs.model import worker_protocol
 
 # The protocol says that each of the others can come again, and these only with a new connection.
-_SENT_ONCE = (worker_protocol.Hello, worker_protocol.Welcome, worker_protocol.Start)
+_OF_STREAMS = (
+    worker_protocol.StreamOpen,
+    worker_protocol.StreamData,
+    worker_protocol.StreamCredit,
+    worker_protocol.StreamEnd,
+)
+_SENT_ONCE = (worker_protocol.Hello, worker_protocol.Welcome, worker_protocol.Start, *_OF_STREAMS)
 _CHATTER = (
+    *_OF_STREAMS,
     worker_protocol.Heartbeat,
     worker_protocol.Heard,
     worker_protocol.Output,

@@ -19,28 +19,32 @@ GPU = "nvidia.com/gpu"
 CAPABILITY = {"lab": 6, "a": 4, "b": 5, "default": 3}
 DESERVED = {"lab": 4, "a": 2, "b": 2, "default": 2}
 PARENT = {"a": "lab", "b": "lab"}
+IDLE_TIMEOUT_SECONDS = 2  # of `lab`, and so of its children
 
 
 def _manifest(name, guarantees):
     spec = {"capability": {GPU: CAPABILITY[name]}, "deserved": {GPU: DESERVED[name]}}
     spec |= {"guarantee": {"resource": {GPU: guarantees[name]}}} if name in guarantees else {}
     spec["parent"] = PARENT.get(name, "root")
-    return {"kind": "Queue", "metadata": {"name": name}, "spec": spec}
+    metadata = {"name": name}
+    if name == "lab":
+        metadata["annotations"] = {"dibs/idle-timeout": f"{IDLE_TIMEOUT_SECONDS}s"}
+    return {"kind": "Queue", "metadata": metadata, "spec": spec}
 
 
 class People:
     def __init__(self, world):
         self._world, self._chance, self._judge = world, world.chance, world.judge
         self.process = Process(world.timeline)
-        self._errands, self._users = [], []
-        self._jobs, self._groups = {}, {}  # the owner of each that was acknowledged, by id
+        self._errands, self.users = [], []
+        self._jobs, self.groups = {}, {}  # the owner of each that was acknowledged, by id
 
     def set_up(self):
         manifests = json.dumps([_manifest(name, self._world.guarantees) for name in CAPABILITY])
 
         def all_at_once(state):
             owner = state.directory.owner
-            self._users += [owner, users.add_user(state, owner, users.NewUser("bob", "lead"))[0]]
+            self.users += [owner, users.add_user(state, owner, users.NewUser("bob", "lead"))[0]]
             apply.apply(state, owner, read_manifests(manifests, "the queues"), False)
             for worker in self._world.workers:
                 worker.id = worker_admin.add(state, owner, worker_admin.NewWorker(worker.name))[
@@ -58,9 +62,15 @@ class People:
         errands += [(change, 1) for change in chance.choices(changes, k=chance.randint(1, 5))]
         errands += [(self._give_up, 1)] * chance.choice((0, 0, 1))
         errands += [(self._announce_window, 0.5)] * chance.choice((0, 0, 1, 2))
+        errands += [each for feature in self._world.features for each in feature.errands()]
         for request, share in errands:
-            at = chance.uniform(0.1, within * share)
-            self._errands.append(self.process.create_task(self._at(at, request)))
+            self.begin(self._at(chance.uniform(0.1, within * share), request))
+
+    def begin(self, errand):
+        self._errands.append(self.process.create_task(errand))
+
+    def owner_of(self, job):
+        return next(user for user in self.users if user.id == job.user_id)
 
     def are_busy(self):
         return not all([request.done() and not request.result() for request in self._errands])
@@ -69,7 +79,7 @@ class People:
         await asyncio.sleep(moment)
         await request()
 
-    async def _ask(self, what, request):
+    async def ask(self, what, request):
         """Returns the answer, or None for a refusal."""
         world = self._world
         while True:
@@ -96,7 +106,7 @@ class People:
             self._world.timeline.fail(f"a request ended in {error!r}")
             raise
 
-    def _find(self, user, reference):
+    def find(self, user, reference):
         return resolve(self._world.server.loop.state, user, reference)
 
     def _pick(self, ended=False):
@@ -104,15 +114,17 @@ class People:
         stored = self._judge.jobs
         jobs = [j for j in self._jobs if (stored[j].status in ("failed", "cancelled")) == ended]
         jobs = [j for j in jobs if stored[j].status != "completed"]
-        target = self._chance.choice([*jobs, *self._groups, None][: len(jobs) + 2 or None])
-        return target, (self._jobs | self._groups).get(target)
+        target = self._chance.choice([*jobs, *self.groups, None][: len(jobs) + 2 or None])
+        return target, (self._jobs | self.groups).get(target)
 
     def _conditions(self):
-        chance, earlier = self._chance, [*self._jobs, *self._groups]
+        chance, earlier = self._chance, [*self._jobs, *self.groups]
         options = [{"at": "+3s"}, {"at": "2027-01-15 12:00"}, {"window": "12:00-13:00"}]
         options += [{"window": "12:01-12:00"}]
         if earlier:
-            options += [{kind: [chance.choice(earlier)]} for kind in ("after", "after_any") * 2]
+            kinds = ("after", "after_any", "after_failed")
+            options += [{kind: [chance.choice(earlier)]} for kind in kinds * 2]
+            options += [{kind: [chance.choice(earlier)] for kind in chance.sample(kinds, 2)}]
         chosen = chance.choice(options)
         return chosen | {"timezone": "UTC"} if chosen.keys() & {"at", "window"} else chosen
 
@@ -134,38 +146,43 @@ class People:
         elif shape < 0.4:
             options |= {"array": "1-3", "max_parallel": chance.choice((1, 2))}
         options |= self._conditions() if chance.random() < 0.3 else {}
-        user, job = chance.choice(self._users), Submission(name=name, cwd="/", grace=1, **options)
-        what = f"submit {name} {options}"
-        self._take(user, await self._ask(what, lambda s: s.submissions.submit(user, job, name)))
+        for feature in self._world.features:
+            feature.shape(options)
+        job = Submission(**{"name": name, "cwd": "/", "grace": 1} | options)
+        await self.submit(f"submit {name} {options}", job, name)
+
+    async def submit(self, what, job, key):
+        user = self._chance.choice(self.users)
+        self._take(user, await self.ask(what, lambda s: s.submissions.submit(user, job, key)))
 
     async def _retry(self):
         (target, user), key = self._pick(ended=True), self._world.token_hex(3)
 
         def retry(service):
-            found = self._find(user, target)
+            found = self.find(user, target)
             if isinstance(found, GroupRef):
                 return service.submissions.retry_group(user, found, False, JobOptions(), key)
             return service.submissions.retry(user, found, JobOptions(), key)
 
         if target:
-            self._take(user, await self._ask(f"retry {target}", retry))
+            self._take(user, await self.ask(f"retry {target}", retry))
 
     def _take(self, user, submitted):
         for job in submitted.result if submitted else ():
             self._judge.acknowledged(job.id)
             self._jobs[job.id] = user
-            self._groups |= {job.group_id: user} if job.group_id else {}
+            self.groups |= {job.group_id: user} if job.group_id else {}
 
     async def _cancel(self):
         target, user = self._pick()
 
         def cancel(service):
-            found = self._find(user, target)
+            found = self.find(user, target)
             return service.do(actions.cancel_named, user, [found if target[0] == "g" else target])
 
         if target:
             self._judge.may_be_cancelled.add(target)
-            for job in await self._ask(f"cancel {target}", cancel) or ():
+            for job in await self.ask(f"cancel {target}", cancel) or ():
                 self._judge.cancel_acknowledged(job.id)
 
     async def _requeue(self):
@@ -183,7 +200,7 @@ class People:
     async def _ask_to_requeue(self, replica, force):
         job_id, attempt = replica.job.id, replica.attempt
         self._judge.requeue_asked(job_id, attempt, force)
-        await self._ask(
+        await self.ask(
             f"requeue {job_id}.{attempt}, force={force}",
             lambda s: s.do(requeue.requeue, self._jobs[job_id], job_id, force, attempt),
         )
@@ -192,27 +209,27 @@ class People:
         target, user = self._pick()
 
         def set_held(held):
-            if target in self._groups:
-                return lambda s: s.do(actions.set_group_held, user, self._find(user, target), held)
+            if target in self.groups:
+                return lambda s: s.do(actions.set_group_held, user, self.find(user, target), held)
             return lambda service: service.do(actions.set_held, user, target, held)
 
         if target:
-            await self._ask(f"hold {target}", set_held(True))
+            await self.ask(f"hold {target}", set_held(True))
             await asyncio.sleep(self._chance.uniform(0, 5))
-            await self._ask(f"release {target}", set_held(False))
+            await self.ask(f"release {target}", set_held(False))
 
     async def _edit(self):
         chance, (target, user) = self._chance, self._pick()
         options = [{"time_limit": chance.choice((3, 30))}, {"gpus": 1}, self._conditions()]
         options += [{"queue": chance.choice("ab")}, {"before": self._pick()[0]}, {"priority": 40}]
-        options += [{"max_parallel": chance.choice((1, 3))}] * 4 * (target in self._groups)
+        options += [{"max_parallel": chance.choice((1, 3))}] * 4 * (target in self.groups)
         edit = Edit(**(stated := chance.choice(options)))
         if target:
             what = f"edit {target} {stated}"
-            await self._ask(what, lambda s: s.editing.edit(user, self._find(user, target), edit))
+            await self.ask(what, lambda s: s.editing.edit(user, self.find(user, target), edit))
 
     async def _announce_window(self):
-        chance, owner = self._chance, self._users[0]
+        chance, owner = self._chance, self.users[0]
         node = chance.choice(("server", "w1", "w2", None))
         form = drains.NewDrain(
             node=node,
@@ -221,20 +238,20 @@ class People:
             at=f"+{chance.choice((3, 4, 6))}s",
             duration=chance.choice((1, 3)),
         )
-        made = await self._ask(f"drain {form}", lambda s: s.do(drains.drain, owner, form))
+        made = await self.ask(f"drain {form}", lambda s: s.do(drains.drain, owner, form))
         if made and chance.random() < 0.25:
             await asyncio.sleep(chance.uniform(0, 5))
             which = drains.Resumption(id=made.drain.id)
-            await self._ask(f"resume {which}", lambda s: s.do(drains.resume, owner, which))
+            await self.ask(f"resume {which}", lambda s: s.do(drains.resume, owner, which))
 
     async def _maintain(self):
-        owner, (first, second) = self._users[0], self._world.workers
+        owner, (first, second) = self.users[0], self._world.workers
         if self._chance.random() < 0.5:
             self._judge.removed.add(second)
-            await self._ask(
+            await self.ask(
                 "remove w2", lambda s: s.do(worker_admin.remove, owner, second.name, True)
             )
         else:
-            await self._ask("drain w1", lambda s: s.do(worker_admin.drain, owner, first.name, None))
+            await self.ask("drain w1", lambda s: s.do(worker_admin.drain, owner, first.name, None))
             await asyncio.sleep(self._chance.uniform(0, 5))
-            await self._ask("resume w1", lambda s: s.do(worker_admin.resume, owner, first.name))
+            await self.ask("resume w1", lambda s: s.do(worker_admin.resume, owner, first.name))

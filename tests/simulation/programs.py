@@ -9,7 +9,7 @@ from dibs.backends.protocol import Backends
 from dibs.backends.workers import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.facade import Service
-from dibs.model.backend_messages import AttemptEnded
+from dibs.model.backend_messages import AttemptEnded, RunOptions
 from dibs.model.errors import NoRoom, Unavailable
 from dibs.model.workers import Facts
 from dibs.store import Store
@@ -109,7 +109,9 @@ class Server(Machine):
                     process.call_later(world.chance.uniform(0, 3), report, news)
 
             local = self.backend(store.installation, report_perhaps_twice)
-            return Mortal(local.files, local, Hub(local.files, report_perhaps_twice))
+            hub = Hub(local.files, report_perhaps_twice)
+            hub.snapshot_source = local
+            return Mortal(local.files, local, hub)
 
         world.judge.server_woke()
         try:
@@ -117,6 +119,8 @@ class Server(Machine):
             self.loop = ControlLoop(store, make_backends, self, world.settings)
             self.loop.start()
             self.service = Service(self.loop, "/configs")
+            upkeep = process.create_task(self.service.snapshots.keep())
+            upkeep.add_done_callback(lambda task: task.cancelled() or task.result())
         except Unavailable:
             world.crash(self, "at its start, without a database")
 
@@ -140,7 +144,11 @@ class Worker(Machine):
 
     async def _work(self):
         facts = Facts(
-            instance=self.name, boot=self.boot, persistent=self._persistent, trust=("all",)
+            instance=self.name,
+            boot=self.boot,
+            persistent=self._persistent,
+            trust=("all",),
+            run_options=RunOptions.__struct_fields__,
         )
         records = self.home.records_of(self.name)
         agent = Agent(lambda report: self.backend(self.name, report), records, "/", facts, None)

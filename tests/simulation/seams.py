@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.simulation import errors, machines, network
+from tests.simulation import errors, machines, network, snapshots
 
 
 def _here():
@@ -49,15 +49,19 @@ def simulated_seams():
     clocks = SimpleNamespace(time=lambda: _here().wall(), monotonic=lambda: _here().monotonic())
     stand_ins = {
         "secrets.token_hex": lambda size: _here().world.token_hex(size),
-        "dibs.backends.local.Monitor": machines.still_monitor,
+        "dibs.backends.local.Monitor": machines.Monitor,
         "dibs.backends.local.busy_ports": frozenset,
         "dibs.backends.workers.time": clocks,
+        "dibs.control.execution.gpu_failures._FIRST_REST_SECONDS": 3,
+        "dibs.control.execution.gpu_failures._LONGEST_REST_SECONDS": 6,
         "dibs.node.keeper.lease.now": clocks.monotonic,
         "dibs.node.keeper.record.Record._wake_keeper": _wake_keeper,
         "dibs.node.job_files.require_room": _require_room,
         "dibs.node.runner.KeeperPool": lambda: machines.Pool(get_running_loop()),
         "dibs.node.runner.read_boot_id": lambda: _here().boot,
         "dibs.node.runner.threading": SimpleNamespace(Thread=_waiting_thread),
+        "dibs.node.snapshots.tasks.SnapshotTasks._helper": snapshots.helper,
+        "dibs.snapshots.content.ContentStore.renew": lambda *_: True,
         "dibs.worker.agent.dial": network.dial,
         "dibs.worker.agent.random": SimpleNamespace(
             uniform=lambda *bounds: _here().world.chance.uniform(*bounds)

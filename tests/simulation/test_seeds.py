@@ -40,6 +40,11 @@ def test_every_promise_holds_through_random_faults():
     rare = ["adopted back", "attempt evicted", "attempt requeued", "attempt error"]
     rare += ["event unwatched", "event given_up"]
     rare += ["shared GPU", "window began", "stopped for a window"]
+    rare += ["start of a booking made ahead", "start after a failure", "start after a namesake"]
+    rare += ["run on a chosen node", "deletion", "broken GPU", "rested GPU", "stop of an idle job"]
+    rare += ["edit of a whole group", "notice of an eviction", "result", "error line"]
+    rare += ["run in an earlier attempt's tree", "removal of a tree", "timeout after a warning"]
+    rare += ["requeue at a job's own request"]
     if SEEDS >= ENOUGH:
         for what in (*RATES, *blows, "database outage", *rare):
             assert f" {what}\n" in counted
@@ -168,5 +173,5 @@ def end_a_job_that_erred_before_its_processes_are_gone(patch):
 def test_it_catches_a_planted_bug_and_names_the_seed(simulate, monkeypatch, plant, symptom):
     plant(monkeypatch)
     with pytest.raises(Violation, match=symptom) as caught:
-        all(map(simulate, range(60)))
+        all(simulate(seed, lambda world: world.storm(features=())) for seed in range(60))
     assert "--seed" in caught.value.__notes__[0]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 # A keeper counts a limit from the command's start, so one that starts late also stops late.
 _PROMPT_SECONDS = 0.45
 _ROUNDING_SECONDS = 0.001
+# A booking needs no grace, and one that starts a little late keeps its whole time.
+_BOOKING_OVERRUN_SECONDS = 2
 
 
 class Window(NamedTuple):
@@ -25,7 +27,7 @@ class WindowJudge:
         self._world, self._rows, self._seen = world, rows, seen
         self._windows = set()
         self._launched = {}  # by handle: when it was committed, and the windows of that time
-        self.threatened = set()  # the attempts that a window ever lay ahead of: id and number
+        self.threatened = set()  # the attempts that a window or a booking ever lay ahead of
 
     def committed(self, running, added):
         """No start is stored that runs into a window, and whatever would has a stop planned."""
@@ -35,20 +37,26 @@ class WindowJudge:
         timeline, wall = self._world.timeline, self._world.server.wall()
         for window in sorted(self._windows - before, key=lambda each: each.starts):
             self._world.fate.call_later(max(0, window.starts - wall), self._check_empty, window)
+        booked = [each["cards"] for each in self._world.judge.records("set_aside").values()]
         for handle, replica in running.items():
             job, is_new = replica.job, handle in added and handle not in self._launched
             if is_new:
                 self._launched[handle] = timeline.now, self._windows
+            if any({card["uuid"] for card in each} & {*replica.uuids} for each in booked):
+                self.threatened.add((job.id, replica.attempt))
             limit, began = job.asked("time_limit"), self._launched[handle][0]
+            is_booking = job.asked("booking")
+            grace = -_BOOKING_OVERRUN_SECONDS if is_booking else job.asked("grace")
             for window in self._windows:
                 if window.ends <= wall + _ROUNDING_SECONDS or not window.covers(
                     replica.node, replica.gpus
                 ):
                     continue
                 self.threatened.add((job.id, replica.attempt))
-                if is_new and wall + (limit or 0) + job.asked("grace") > window.starts:
+                if is_new and wall + (limit or 0) + grace > window.starts:
                     timeline.fail(f"{job.id} was started though it runs into a window")
                 ends = began - timeline.now + wall + (limit or math.inf)
+                ends -= _BOOKING_OVERRUN_SECONDS if is_booking else 0
                 if ends > window.starts and not (replica.is_to_stop or self._has_jumped()):
                     timeline.fail(f"{job.id} runs into a window, and no stop is planned")
 
@@ -62,6 +70,9 @@ class WindowJudge:
             is_prompt = run.began - launched < _PROMPT_SECONDS
             has_heard = (window in known and is_prompt) or not self._world.faults
             is_kept = run.handle not in self._world.judge.excused
+            ends = run.began + (self._world.judge.jobs[run.job_id].asked("time_limit") or 0)
+            if run.is_booking and ends <= self._world.timeline.now + _BOOKING_OVERRUN_SECONDS:
+                continue
             if has_heard and is_kept and window.covers(run.machine.name, run.gpus):
                 self._world.timeline.fail(f"{run} runs in a window")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from dibs.store import schema
 from dibs.store.store import database_at
 from tests.simulation.errors import IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT, Errors
+from tests.simulation.features import FEATURES
 from tests.simulation.judge import Judge
 from tests.simulation.machines import EPOCH
 from tests.simulation.people import People
@@ -68,7 +69,7 @@ class World:
         self.workers = [Worker(self, "w1", 3), Worker(self, "w2", 2, chance.random() < 0.8)]
         self.machines = [self.server, *self.workers]
         self.judge = Judge(self, rows)
-        self.people = People(self)
+        self.people, self.features = People(self), []
 
     def open(self):
         self.server.start()
@@ -78,8 +79,12 @@ class World:
         for worker in self.workers:
             worker.start()
 
-    def storm(self):
+    def storm(self, features=None):
         chance = self.chance
+        if features is None:
+            features = chance.sample(FEATURES, chance.choice((0, 1, 2, 2, 3)))
+        self.features = [kind(self) for kind in FEATURES if kind in features]
+        self.timeline.tell(f"features: {[type(each).__name__ for each in self.features]}")
         self._rates = {fault: rate for fault, rate in RATES.items() if chance.random() < 0.5}
         blows = [self._kill, self._freeze, self._reboot, self._partition, self._partition]
         blows += [self._kill_keeper, self._jump_clock, self._take_database_away, self._fill_disk]
@@ -92,19 +97,22 @@ class World:
         timeline, self._rates, self.is_calm = self.timeline, {}, True
         timeline.tell("calm, and it is an hour that suits every job")
         self.server.wall_offset = EPOCH + 7 * 86400 + 1800
+        for feature in self.features:
+            self.people.begin(feature.tidy_up())
         while self.people.are_busy() or self.judge.unfinished():
             if timeline.now > STORMY_SECONDS + LONGEST_CALM_SECONDS:
                 raise Violation(f"these never finished: {self.judge.unfinished() or 'requests'}")
             timeline.run_until(timeline.now + 0.5)
         self.judge.close_the_books()
-        while left := self._logs_left_on_workers():
+        while left := self._leftovers():
             if timeline.now > STORMY_SECONDS + LONGEST_CALM_SECONDS:
-                raise Violation(f"workers never erased {left}")
+                raise Violation(f"these were never erased: {left}")
             timeline.run_until(timeline.now + 0.5)
 
-    def _logs_left_on_workers(self):
+    def _leftovers(self):
         mindful = (w for w in self.machines if w is not self.server and not w.has_lost_records)
-        return [name for worker in mindful for name in os.listdir(worker.home.logs)]
+        logs = [name for worker in mindful for name in os.listdir(worker.home.logs)]
+        return logs + [name for feature in self.features for name in feature.leftovers()]
 
     def close(self):
         self.fate.kill()
@@ -146,7 +154,7 @@ class World:
         """Shorter than the workers' timeout, about as long, or longer."""
         return self.chance.choice((0.2, 0.2, 1, 4, 6)) * self.chance.uniform(0.7, 1.3)
 
-    def _note(self, fault, detail):
+    def note(self, fault, detail):
         self.faults[fault] += 1
         self.timeline.tell(f"{fault}: {detail}")
 
@@ -156,13 +164,13 @@ class World:
 
     def _freeze(self):
         machine, seconds = self.chance.choice(self.machines), self._a_while()
-        self._note("freeze", f"{machine.name}, for {seconds:.1f}s")
+        self.note("freeze", f"{machine.name}, for {seconds:.1f}s")
         machine.program.freeze()
         self.fate.call_later(seconds, machine.program.thaw)
 
     def _reboot(self):
         machine = self.chance.choice(self.machines)
-        self._note("reboot", machine.name)
+        self.note("reboot", machine.name)
         self.judge.excuse_losses(machine)
         machine.cut_power()
         self._restart_later(machine)
@@ -170,7 +178,7 @@ class World:
     def _partition(self):
         worker = self.chance.choice([each for each in self.workers if each.runs] or self.workers)
         seconds = self.chance.uniform(1, 8)
-        self._note("partition", f"{worker.name}, for {seconds:.1f}s")
+        self.note("partition", f"{worker.name}, for {seconds:.1f}s")
         worker.cut_off_until = max(worker.cut_off_until, self.timeline.now + seconds)
         if worker.link and self.chance.random() < 0.5:
             worker.link.cut()
@@ -180,7 +188,7 @@ class World:
             self.kill_keeper(self.chance.choice(keepers))
 
     def kill_keeper(self, keeper):
-        self._note("killed keeper", keeper.handle)
+        self.note("killed keeper", keeper.handle)
         self.judge.excused.add(keeper.handle)
         keeper.die()
 
@@ -188,7 +196,7 @@ class World:
         machine = self.chance.choice([self.server, *self.machines])
         seconds = self.chance.choice((-1, 1)) * self.chance.choice((8, 70, 3600, 86400))
         if self.timeline.now < STORMY_SECONDS:
-            self._note("clock jump", f"{machine.name}, by {seconds}s")
+            self.note("clock jump", f"{machine.name}, by {seconds}s")
             machine.wall_offset += seconds
 
     @property
@@ -197,11 +205,11 @@ class World:
         return self.timeline.now < self._full_until
 
     def _fill_disk(self):
-        self._note("full disk", f"for {(seconds := self._a_while()):.1f}s")
+        self.note("full disk", f"for {(seconds := self._a_while()):.1f}s")
         self._full_until = self.timeline.now + seconds
 
     def _take_database_away(self):
-        self._note("database outage", f"for {(seconds := self._a_while()):.1f}s")
+        self.note("database outage", f"for {(seconds := self._a_while()):.1f}s")
         self.unwritable_until = self.timeline.now + seconds
         if self.chance.random() < 0.5:
             self.unreadable_until = self.unwritable_until
