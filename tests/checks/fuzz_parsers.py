@@ -13,14 +13,17 @@ import os
 import shlex
 import sys
 import tempfile
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from getpass import getuser
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
 import atheris
 
 with atheris.instrument_imports(include=["dibs"]):
+    from dibs.cli.jobs.interactive.keys import DetachKeys
+    from dibs.cli.screen import log_without_queries
     from dibs.control.people.roster import read_roster
     from dibs.manifests.queues import as_yaml, manifest_of, read_manifests
     from dibs.model import (
@@ -38,6 +41,7 @@ with atheris.instrument_imports(include=["dibs"]):
     from dibs.model.failure_causes import cause_id
     from dibs.model.job_numbers import read_number
     from dibs.node.error_lines.choice import error_line_in
+    from dibs.node.keeper.access import wire
     from dibs.sim.replay.trace import read_trace
     from dibs.sim.replay.workload import read_site
     from dibs.sim.scenario import read_scenario
@@ -51,11 +55,16 @@ with atheris.instrument_imports(include=["dibs"]):
     from dibs.slurm.inside.layout import Layout, Room
     from dibs.slurm.options import flags_of
     from dibs.slurm.parser import parse
-    from dibs.slurm.queries import columns, fetching
+    from dibs.slurm.queries import columns, fetching, job_fields, sacct, sinfo
+    from dibs.slurm.queries.arguments import Arguments
     from dibs.slurm.request import read_request
     from dibs.slurm.runner_plan import runner_fields
     from dibs.slurm.size import size_of
-    from dibs.snapshots.manifest import read_manifest
+    from dibs.snapshots.content import ContentStore
+    from dibs.snapshots.manifest import digest_of, read_manifest
+    from dibs.snapshots.pipe import Pipe, packed
+    from dibs.snapshots.results import read_written
+    from dibs.snapshots.transfer import receive_snapshot, send_snapshot
     from dibs.terminal_modes import TerminalModes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -187,6 +196,36 @@ def terminals(raw):
         assert not any(set("\r\n\x1b") & set(terminal_lines.plain_text(line)) for line in lines)
 
 
+def old_output(raw):
+    """A terminal's log is shown with only its queries left out, wherever it is cut."""
+    shown = b"".join(log_without_queries([raw]))
+    remaining = iter(raw)
+    assert all(byte in remaining for byte in shown)
+    if not {*raw} & {*b"\x05\x07\x1b"} and raw[-1:].isascii():
+        assert shown == raw
+    pieces = [raw[at : at + 3] for at in range(0, len(raw), 3)]
+    assert b"\x05" not in b"".join(log_without_queries(pieces)) or b"\x1b]" in raw
+
+
+def typed_keys(raw):
+    """Keys reach the job as they were typed, unless there is a Ctrl-\\ among them."""
+    keys = DetachKeys()
+    passed = keys.filter(raw)
+    assert len(passed) <= len(raw)
+    if b"\x1c" not in raw and b"92" not in raw:
+        assert (passed, keys.were_typed) == (raw, False)
+    assert DetachKeys().filter(b"\x1cd" + raw) == b""
+
+
+def keeper_frames(raw):
+    """A keeper's socket gives the same frames wherever it is cut, and keeps what is left."""
+    received, taken = bytearray(), []
+    for at in range(0, len(raw), 3):
+        received += raw[at : at + 3]
+        taken += wire.take_frames(received)
+    assert b"".join(wire.framed(*frame) for frame in taken) + received == raw
+
+
 def stream_frames(raw):
     frame = frames.handler_frame(raw[0] if raw else 0, raw[1:])
     if frame.channel is frames.Channel.RESIZE:
@@ -203,6 +242,37 @@ def snapshots(raw):
     ends = [os.path.join(os.path.dirname(path), target) for path, target in manifest.links]
     for path in (*manifest.folders, *(entry.path for entry in entries), *ends):
         assert (os.path.normpath(os.path.join("/top/tree", path)) + "/").startswith("/top/tree/")
+
+
+def uploads(raw):
+    """A store holds a snapshot as whole only with every file's stated bytes.
+
+    The input is the manifest, a NUL, and what follows it in the pipe.
+    """
+    encoded, _, rest = raw.partition(b"\0")
+    sent, digest = bytearray(), digest_of(encoded)
+    (sender := Pipe(io.BytesIO(), sent.extend)).send_bytes(encoded)
+    sender.flush()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        store = ContentStore(folder, 1)
+        receive_snapshot(Pipe(io.BytesIO(sent + rest), len), store, digest, 2**20, ())
+        assert store.renew(digest)
+        for file in read_manifest(encoded).files:
+            with store.open(file) as stored:
+                assert (digest_of(content := stored.read()), len(content)) == file[1:3]
+
+
+def transfer_replies(raw):
+    """The other end of a transfer may ask for anything, and list anything as written."""
+    try:
+        message = json.loads(raw)
+        replies = packed(False) + packed(message) + packed(True)
+    except (ValueError, RecursionError):
+        return
+    with suppress(DibsError):
+        assert read_written(message).size >= 0
+    files = read_manifest(json.dumps(UPLOAD).encode()).files
+    send_snapshot(Pipe(io.BytesIO(replies), len), b"", lambda: files, lambda _: io.BytesIO(b"abc"))
 
 
 def batch_scripts(text):
@@ -241,12 +311,20 @@ def job_ids(text):
 
 
 def formats(text):
-    fields = [columns.ColumnField("i", "jobid", "JOBID", str)]
+    """A column of `squeue` or `sinfo` is as wide as was asked, and one of `sacct` exactly so."""
     with redirect_stderr(io.StringIO()):
-        for read in (columns.short_format, columns.long_format):
+        for read, fields in product(
+            (columns.short_format, columns.long_format), (job_fields.FIELDS, sinfo._FIELDS)
+        ):
             for column in read(text, fields, "job"):
-                assert len(column.laid_out("7")) < 100_000 + len(text)
-        columns.sort_rows([2, 1], text, fields)
+                assert column.width <= len(column.laid_out("7")) < 100_000 + len(text)
+        columns.sort_rows([2, 1], text, [columns.ColumnField("i", "jobid", "JOBID", str)])
+        arguments = Arguments(sacct._SYNTAX, [f"--format={text}"])
+        fields = sacct._fields(arguments)
+        with redirect_stdout(shown := io.StringIO()):
+            sacct._print(arguments, fields, iter(()))
+        width = sum(abs(field.width) + 1 for field in fields) or 1
+        assert {*map(len, shown.getvalue().splitlines())} == {width}
 
 
 def file_names(text):
@@ -274,6 +352,7 @@ SNAPSHOT = {
     "links": [["a/l", "../a/b"]],
     "left_out": [["data", "/a/data", True]],
 }
+UPLOAD = SNAPSHOT | {"files": [["a/b/c", digest_of(b"abc"), 3, 420, 10**18]]}
 ODD_MANIFEST = """kind: List
 items:
 - kind: Queue
@@ -296,6 +375,7 @@ Root Cause (first observed failure):
 """
 # These get bytes, as they do in dibs. The others get text.
 OF_BYTES = {results, error_lines, terminals, stream_frames, snapshots}
+OF_BYTES |= {old_output, typed_keys, keeper_frames, uploads, transfer_replies}
 # Each with inputs to start from.
 PARSERS = {
     quantities: ["500m", "1.5", "16Gi", "16 GB", "1e3", "-0", "8Ei"],
@@ -324,6 +404,11 @@ PARSERS = {
         "\x1b[?1049;1000h\x1b[?25l\x1b[1;20r\x1b=\x1b[>1u\x1b[2 q\x1b(0a\x1b[?1049l",
         "a\r\x1b[31mb\r\n\x1b[2A\x1b[2Kc\x1b[G\x1b]0;title\x07\b\b\b\b\b\b\b\bd\n",
     ],
+    old_output: ["a\x1b[6n\x1b]52;c;YQ==\x07\x1b]0;title\x07\x1bP$qm\x1b\\\x1b[?1004h\x05é"],
+    typed_keys: ["ls\x1c\x1c\x1b[92;5u\x1b[92;5:3u\x1b[100u", "\x1b[27;5;92~a\x1cd"],
+    keeper_frames: ["\x05\0\0\0\x02{}\0\0\0\0\x01a\x03\0"],
+    uploads: [f"{json.dumps(UPLOAD)}\0b\0\0\0\x01ab\0\0\0\x02bc"],
+    transfer_replies: [f'[["{digest_of(b"abc")}", 1]]', '["a/b", 3, null, "../c", null]'],
     stream_frames: ["\x04[24, 80]", '\x05{"exit_code": [0]}'],
     scenarios: [(EXAMPLES / "two-teams.scenario.yaml").read_text()],
     clusters: [(EXAMPLES / "lab-cluster.yaml").read_text()],
@@ -354,7 +439,7 @@ PARSERS = {
     ],
     host_lists: ["gpu[01-03,7],login a[1-2]b[9-10]", "10.0.0.[4-5]"],
     job_ids: ["123,4_5 6_[1-5,7%2] 8.batch 9_*"],
-    formats: ["%.10i %%%5i|%z", "jobid:.10|,jobid,name:", "%all", "-i,+i"],
+    formats: ["%.10i %%%5i|%z", "jobid:.10|,jobid,name:", "%all", "-i,+i", "JobID%-20,st,all"],
     file_names: ["logs/%x-%5j_%A_%3a.%N%%{a}.out", "a\\%j", "%u/%s %2t'$(b)%n%J"],
     windows: ["22:00-07:00", "2-2:30", "24 - 1"],
     templates: ['a {lr} {{lr}} ${lr} "$(b \'{lr}\')" `{lr}`|it\'s "a" $b\\'],
@@ -362,10 +447,17 @@ PARSERS = {
 
 
 def fuzz(parser, arguments):
-    def one(data):
+    def is_taken(data):
         with suppress(DibsError):
             parser(data if parser in OF_BYTES else data.decode(errors="replace"))
+            return True
+        return False
 
+    def one(data):
+        is_taken(data)
+
+    # Mutations of refused inputs would seldom get past the parser's first check.
+    assert any(is_taken(text.encode()) for text in PARSERS[parser]), "it refuses all its examples"
     atheris.Setup([sys.argv[0], *arguments], one)
     atheris.Fuzz()
 

@@ -34,6 +34,12 @@ NEEDED = {
     "/budgets": {"user": "ada", "gpu_hours": 1, "per": "day", "action": "warn"},
     "/reject": {"reason": "no"},
     "/rules": {"name": "fresh", "condition": "daily_jobs_exceed", "threshold": 10**6},
+    "-rules": {"name": "fresh", "condition": "daily_jobs_exceed", "threshold": 10**6},
+    "/v1/cancel": {"all": True},
+    "/nodes/drain": {"all": True},
+    "/nodes/resume": {"all": True},
+    "/files/release": {"discard": "last"},
+    "/user-imports": {"csv": "name,role,team\neve,lead,lab\n"},
     "/jobs/{job}": {"name": "fresh"},
     "/groups/{group}": {"max_parallel": 2},
 }
@@ -62,6 +68,15 @@ LIKELY = {
     "since": ["1d", "2026-01-01"],
     "url": ["json://127.0.0.1:9/"],
     "worker_type": ["persistent"],
+    "duration": ["2h"],
+    "gpu": [0],
+    "index": [0],
+    "one_at_a_time": [True],
+    "warn_signal": ["USR1"],
+    "output": ["{number}.out"],
+    "script": ["#!/bin/sh\n"],
+    "gpu_share": ["5GB"],
+    "sort": ["index", "-result.loss"],
 }
 ODD = [0, -1, 2**31, 2**63, 10**30, 1e308, 1e-9, "", "\0", "9" * 400, "1e999", "nan", "²", "0s"]
 ODD += ["9999-12-31T23:59:59-23:59", "0001-01-01", "3650d", "{a}", "\U0010ff80", "\x1b[2J"]
@@ -74,6 +89,7 @@ class Fuzzer:
         self.statuses, self.failures = Counter(), {}
         lab.add_user("ada", team="lab")
         lab.write_config("train", {"--output_dir": "out"})
+        self.node = lab.get("/api/v1/status")["local"]["node"]
         self.settings = lab.get("/api/v1/settings")
 
     def furnish(self):
@@ -93,6 +109,7 @@ class Fuzzer:
         rule = lab.rule("daily_jobs_exceed", 10**6)
         budget = lab.budget(user="ada", gpu_hours=100, per="day", action="warn")
         self.likely |= {"rule_id": [rule["id"]], "budget_id": [budget["id"]]}
+        attempt("POST", "/api/v1/nodes/resume", {"all": True})
         attempt("POST", "/api/v1/teams", {"name": "spare"})
         attempt("PATCH", "/api/v1/users/ada", {"disabled": False, "role": "researcher"})
         attempt("POST", "/api/v1/queues", {"manifest": MANIFEST})
@@ -107,6 +124,7 @@ class Fuzzer:
         self.likely["group"] = [job["group_id"] for job in jobs if job["group_id"]]
         self.likely["request_id"] = [jobs[2]["approval_id"]]
         self.likely["name"] = [*LIKELY["name"], ids[1]]
+        self.likely |= {"node": [self.node], "discard": ids, "after_failed": [ids[:1]]}
         self.likely["worker_id"] = [worker.get("worker_id", "none")]
         self.tokens = [lab.post("/api/v1/tokens", form)["token"] for form in ({}, {"user": "ada"})]
 
@@ -198,7 +216,7 @@ def main():
     if os.getpid() != 1 or os.geteuid() == 0 or not os.statvfs("/").f_flag & os.ST_RDONLY:
         sys.exit("run it through tests/checks/fuzz-routes, which confines it")
     with team_lab(None) as lab:
-        fuzzer = Fuzzer(lab.start("--no-local-jobs", gpus=None), options.seed)
+        fuzzer = Fuzzer(lab.start("--no-local-jobs", gpus="a100:1"), options.seed)
         document = lab.get("/api/v1/openapi.json")
         routes = [
             each.ok() for each in schemathesis.openapi.from_dict(document).get_all_operations()

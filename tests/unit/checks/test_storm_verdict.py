@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checks.storm import disagreements, overlaps
+from tests.checks.storm.verdict import disagreements, overlaps
 
 
 @pytest.mark.parametrize(
