@@ -52,7 +52,10 @@ def dispatch(state: State) -> list[str]:
             job = state.jobs[start.job_id]
             with blaming(job.id, "start"):
                 share_bounds.raise_to_cover(state, job, start.placement)
-                if not start_checks.defer(state, job) and _begin(state, job, start.placement, now):
+                if start_checks.defer(state, job):
+                    again = True
+                    state.reschedule(job)  # of very many like it, it may be left to a later slice
+                elif _begin(state, job, start.placement, now):
                     started.append(job.id)
                 else:
                     again = True
