@@ -8,7 +8,7 @@ from typing import NamedTuple
 _PROMPT_SECONDS = 0.45
 _ROUNDING_SECONDS = 0.001
 # A booking needs no grace, and one that starts a little late keeps its whole time.
-_BOOKING_OVERRUN_SECONDS = 2
+BOOKING_OVERRUN_SECONDS = 2
 
 
 class Window(NamedTuple):
@@ -46,7 +46,7 @@ class WindowJudge:
                 self.threatened.add((job.id, replica.attempt))
             limit, began = job.asked("time_limit"), self._launched[handle][0]
             is_booking = job.asked("booking")
-            grace = -_BOOKING_OVERRUN_SECONDS if is_booking else job.asked("grace")
+            grace = -BOOKING_OVERRUN_SECONDS if is_booking else job.asked("grace")
             for window in self._windows:
                 if window.ends <= wall + _ROUNDING_SECONDS or not window.covers(
                     replica.node, replica.gpus
@@ -56,7 +56,7 @@ class WindowJudge:
                 if is_new and wall + (limit or 0) + grace > window.starts:
                     timeline.fail(f"{job.id} was started though it runs into a window")
                 ends = began - timeline.now + wall + (limit or math.inf)
-                ends -= _BOOKING_OVERRUN_SECONDS if is_booking else 0
+                ends -= BOOKING_OVERRUN_SECONDS if is_booking else 0
                 if ends > window.starts and not (replica.is_to_stop or self._has_jumped()):
                     timeline.fail(f"{job.id} runs into a window, and no stop is planned")
 
@@ -71,7 +71,7 @@ class WindowJudge:
             has_heard = (window in known and is_prompt) or not self._world.faults
             is_kept = run.handle not in self._world.judge.excused
             ends = run.began + (self._world.judge.jobs[run.job_id].asked("time_limit") or 0)
-            if run.is_booking and ends <= self._world.timeline.now + _BOOKING_OVERRUN_SECONDS:
+            if run.is_booking and ends <= self._world.timeline.now + BOOKING_OVERRUN_SECONDS:
                 continue
             if has_heard and is_kept and window.covers(run.machine.name, run.gpus):
                 self._world.timeline.fail(f"{run} runs in a window")

@@ -56,7 +56,7 @@ class Storm:
     def kill_repeatedly(self, client, kills, load):
         """One kill in four comes while the server starts, and so may hit its recovery.
 
-        One server in ten lives long enough for a command to start and finish.
+        A command takes longer than most servers live, so some servers are left to answer those.
         """
         chance, start_up = random.Random(self.seed), 1.0
         with open(self.server_log, "ab") as out:
@@ -76,7 +76,14 @@ class Storm:
                 )
                 if server.poll() is None:
                     start_up = time.monotonic() - began
-                    time.sleep(chance.expovariate(1 / (3 if chance.random() < 0.1 else 0.4)))
+                    time.sleep(chance.expovariate(1 / 0.4))
+                    if chance.random() < 0.3:
+                        self.await_commands()
+
+    def await_commands(self):
+        running, deadline = set(self.told.commanding), time.monotonic() + 5
+        while running & self.told.commanding and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def kill(self):
         """Any other end of a server is a fault. It is told at once, lest the storm break off."""

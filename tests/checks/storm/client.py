@@ -35,6 +35,7 @@ class Told:
         self.cancelled = set()  # the jobs whose cancel was acknowledged before they had ended
         self.faults, self.tally = [], Counter()
         self.calm = threading.Event()
+        self.commanding = set()  # the clients that are running a command
 
 
 class Client:
@@ -105,7 +106,9 @@ class Client:
         """Runs a command once the server answers. Returns its output, or None if it failed."""
         eventually(self.is_answered, "the server", timeout=600)
         env = self.env | (env or {})
+        self.told.commanding.add(self)
         done = self.lab.dibs(*words, program=program, code=None, env=env, **options)
+        self.told.commanding.remove(self)
         if done.returncode:
             cause = re.sub(r"/\S+|\d+", "_", done.stderr.strip().rpartition("\n")[2])
             self.told.tally[f"`{words[0]}` failed: {cause}"] += 1

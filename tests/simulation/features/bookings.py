@@ -2,6 +2,7 @@
 
 from dibs.model.submission import Submission
 from tests.simulation.features.feature import Feature
+from tests.simulation.windows import BOOKING_OVERRUN_SECONDS
 
 
 class Bookings(Feature):
@@ -39,7 +40,10 @@ class Bookings(Feature):
         """One with no time limit may start there, since it can be stopped."""
         limit, is_whole = replica.job.asked("time_limit"), "amount" not in booked
         is_on_cards = is_whole and _cards(booked).intersection(replica.uuids)
-        if is_on_cards and wall < booked["ends"] and wall + (limit or 0) > booked["starts"]:
+        ends = (
+            wall + (limit or 0) - (BOOKING_OVERRUN_SECONDS if replica.job.asked("booking") else 0)
+        )
+        if is_on_cards and wall < booked["ends"] and ends > booked["starts"]:
             self._fail(f"{replica.job.id} was started though it runs into {booked['job_id']}")
 
     def _check_due(self, booked):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.checks.storm.verdict import disagreements, overlaps
+from tests.checks.storm.client import Submission
+from tests.checks.storm.verdict import disagreements, miscounts, misreports, out_of_turn, overlaps
 
 
 @pytest.mark.parametrize(
@@ -50,3 +51,49 @@ def test_it_finds_a_cancel_that_was_lost():
     }
     found = disagreements(job, {1: "exit0"}, was_cancelled=True)
     assert list(found) == ["is completed, and was cancelled"]
+
+
+@pytest.mark.parametrize(
+    ("ledger", "fault"),
+    [
+        ("released s; began s.2; began o.1; began o.1; began o.2", None),
+        ("began s.1; released s", "s.1 began while it was held"),
+        ("began o.1; began o.3", "o.3 began out of its order, after index 1"),
+    ],
+)
+def test_it_finds_a_job_that_began_out_of_turn(ledger, fault):
+    submissions = {"s": Submission("sweep", 2), "o": Submission("short", 3, in_order=True)}
+    found = out_of_turn([line.split() for line in ledger.split(";")], submissions)
+    assert list(found) == ([fault] if fault else [])
+
+
+@pytest.mark.parametrize(
+    ("acknowledged", "stored", "is_fault"),
+    [
+        (["a", "b"], {"n": ["a", "b"]}, False),
+        (None, {"n": ["a", "b"]}, False),
+        (None, {}, False),
+        (["a", "b"], {}, True),
+        (["a", "b"], {"n": ["a", "b", "c", "d"]}, True),
+        (None, {"n": ["a"]}, True),
+        (None, {"stray": ["a"]}, True),
+    ],
+)
+def test_it_finds_a_submission_that_is_lost_doubled_or_in_part(acknowledged, stored, is_fault):
+    assert any(miscounts(stored, {"n": Submission("batch", 2, acknowledged)})) == is_fault
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({}, None),
+        ({"result": None}, "wrote the result"),
+        ({"attempts": [{}, {}]}, "wrote the result"),
+        ({"error_line": "exit code 3"}, "has the error"),
+    ],
+)
+def test_it_finds_a_wrong_result_or_error_line(change, fault):
+    job = {"status": "failed", "attempts": [{}], "error_line": "ValueError: in n.0"}
+    job |= {"result": {"by": "n.0", "attempt": 1, "word": "w"}, "result_error": None}
+    found = misreports(job | change, "n.0", Submission("sweep", env_word="w"))
+    assert [" ".join(each.split()[:3]) for each in found] == ([fault] if fault else [])
