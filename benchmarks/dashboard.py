@@ -61,15 +61,20 @@ def showing(tab: Tab, path: str, change: Callable[[str], object]) -> float:
 
 
 def pages(browser: object, tab: Tab, lab: Lab, job: str) -> list[Figure]:
-    def first_visit() -> float:
+    def first_visit(slower: int) -> float:
         fresh = Tab(browser, lab.url, storage_state=tab.context.storage_state())
         fresh.context.add_init_script(WATCHER)
+        tools = fresh.context.new_cdp_session(fresh.page)
+        tools.send("Emulation.setCPUThrottlingRate", {"rate": slower})
         try:
             return opening(fresh, "")
         finally:
             fresh.close()
 
-    times = {"/, with nothing cached": median(first_visit() for _ in range(ROUNDS))}
+    times = {
+        f"/, with nothing cached{note}": median(first_visit(slower) for _ in range(ROUNDS))
+        for slower, note in {1: "", 2: ", at half the CPU's speed"}.items()
+    }
     for path in [*PAGES, f"jobs/{job}", *SEARCHES]:
         times[f"/{path.replace(job, 'ID')}"] = median(opening(tab, path) for _ in range(ROUNDS))
     return [Figure(f"opening {name}", took, "ms", at_most=500) for name, took in times.items()]

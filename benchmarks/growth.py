@@ -28,7 +28,7 @@ ROUNDS = 3  # of a request, of which the cheapest counts
 
 # Runs a command from a small process, whose peak memory the command would otherwise inherit.
 LAUNCHER = """import json, resource, subprocess, sys
-size = len(subprocess.run(sys.argv[1:], check=True, stdout=subprocess.PIPE).stdout)
+size = len(subprocess.run(sys.argv[1:], check=True, stdout=subprocess.PIPE, timeout=99).stdout)
 used = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(json.dumps([size, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))"""
 
@@ -100,7 +100,9 @@ def pages(site: Site, browser: Any) -> Iterator[Probe]:
 def commands(site: Site, things: Things, only: str) -> Iterator[Probe]:
     def run(words: list[str]) -> Cost:
         launch = [sys.executable, "-IS", "-c", LAUNCHER, *words]
-        done = subprocess.run(launch, env=site.lab.env, cwd=site.lab.work, capture_output=True)
+        done = subprocess.run(
+            launch, env=site.lab.env, cwd=site.lab.work, input=b"", capture_output=True
+        )
         assert done.returncode == 0, f"{words}: {done.stderr.decode()}"
         return Cost(*json.loads(done.stdout))
 

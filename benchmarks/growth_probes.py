@@ -23,7 +23,8 @@ list ; list GROUP ; list GROUP --sort index ; list GROUP --format csv ; list --s
 status ; top --once ; show ENDED ; show GROUP ; why WAITING ; why GROUP ; logs ENDED ; logs GROUP
 logs --tail 5 ENDED ; logs --grep none|0421 --tail 1 ENDED ; wait ENDED ; files ; open --no-browser
 run --target local -- true ; submit --hold -- true ; submit --dry-run -- true ; retry CANCELLED
-book -g 1 --for 1h --target local ; exec RUNNING -- true ; requeue RUNNING ; cancel WAITING
+book -g 1 --for 1h --target local --detach ; exec RUNNING -- true ; requeue RUNNING
+cancel WAITING
 edit WAITING --retries 1 ; hold WAITING ; release HELD ; priority WAITING 20 ; delete -f CANCELLED
 purge -f --older-than 300d ; slurm explain SCRIPT ; plan --live ; doctor ; usage ; audit
 notify add HOOK --on evicted ; notify allow HOOK ; notify allowed ; notify clear ; notify list

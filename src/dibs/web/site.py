@@ -13,6 +13,7 @@ from dibs.api.auth_middleware import credentials_of, refuse
 from dibs.api.dashboard.common import PREFIX
 from dibs.control.services.people.authentication import Authenticator
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
+from dibs.web.bundle import bundled
 
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -49,16 +50,15 @@ def site_files() -> dict[str, File]:
     contents = {path.relative_to(_FOLDER): path.read_bytes() for path in found}
     styles = (contents.pop(Path("css", f"{name}.css")) for name in _STYLES)
     contents[Path("all.css")] = b"\n".join(styles)
+    scripts = {str(name): text.decode() for name, text in contents.items() if name.suffix == ".js"}
+    contents |= {Path(name): text.encode() for name, text in bundled(scripts).items()}
     static = f"static/{hashlib.sha256(b''.join(contents.values())).hexdigest()[:12]}"
     files = {
         f"/{static}/{name}": File(content, _MEDIA_TYPES[name.suffix], immutable=True)
         for name, content in contents.items()
     }
-    # Without these links, the browser would find the modules one level of imports at a time.
-    modules = (name for name in contents if name.parts[0] in ("core", "parts"))
-    links = [f'<link rel="modulepreload" href="{static}/{name}">' for name in modules]
     page = Template((_FOLDER / "index.html").read_text("utf-8"))
-    html = page.substitute(static=static, links="\n    ".join(links))
+    html = page.substitute(static=static)
     return files | {"/": File(html.encode(), "text/html", immutable=False)}
 
 

@@ -27,7 +27,7 @@ _REST_FACTOR, _LEAST_REST_SECONDS = 100, 5.0
 _PATIENCE_SECONDS = 0.25
 # Whoever waits for a job that has just ended may be about to ask for its log.
 _SPARED_SECONDS = 5.0
-_JOBS_IN_A_TURN, _JOBS_IN_A_QUERY = 100, 500
+_JOBS_IN_A_TURN, _JOBS_IN_A_QUERY = 25, 500
 
 
 class LogUsage(NamedTuple):

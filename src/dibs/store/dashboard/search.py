@@ -35,6 +35,12 @@ def count_by_status(reader: Reader, search: JobSearch) -> dict[Status, int]:
     return dict.fromkeys(Status, 0) | {Status(status): count for status, count in rows}
 
 
+def count_failed(reader: Reader, search: JobSearch) -> int:
+    query = select(func.count()).select_from(jobs).where(*_conditions(reader, search))
+    failed = replace(search.among, statuses=frozenset({Status.FAILED}))
+    return int(reader.narrowed(query, failed).scalar_one())
+
+
 def unfinished_ids(reader: Reader, search: JobSearch) -> set[str]:
     query = select(jobs.c.id).where(*_conditions(reader, search))
     return set(reader.narrowed(query, replace(search.among, statuses=UNFINISHED)).scalars())

@@ -85,8 +85,8 @@ class Listings:
 
         not_retried = replace(search, among=replace(search.among, latest=True))
         failures = await last(Status.FAILED, not_retried)
-        left = await self._queries.read(lambda reader: stored.count_by_status(reader, not_retried))
-        retried = max(0, counts[Status.FAILED] - left[Status.FAILED])
+        left = await self._queries.read(lambda reader: stored.count_failed(reader, not_retried))
+        retried = max(0, counts[Status.FAILED] - left)
         return Digest(counts, retried, failures, await last(Status.COMPLETED, search))
 
     async def sweep(self, caller: User, group_id: str) -> Row | None:

@@ -10,18 +10,24 @@ export function setServerTime(seconds) {
 export const now = () => Date.now() + skew;
 export const secondsSince = (time) => Math.max(0, (now() - new Date(time)) / 1000);
 
-const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
-const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
-const CLOCK = new Intl.DateTimeFormat(undefined, { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
-const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
+/** Makes a format when it is first used, since each one delays a page that may never need it. */
+function lazy(Format, locale, options) {
+  let format;
+  return () => (format ??= new Format(locale, options));
+}
 
-export const number = (value) => NUMBER.format(value);
+const numberFormat = lazy(Intl.NumberFormat, "en", { maximumFractionDigits: 2 });
+const dollarFormat = lazy(Intl.NumberFormat, "en", { style: "currency", currency: "USD" });
+const clockFormat = lazy(Intl.DateTimeFormat, undefined, { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+const dayFormat = lazy(Intl.DateTimeFormat, undefined, { month: "short", day: "numeric" });
+
+export const number = (value) => numberFormat().format(value);
 /** For what is left of something, so that all that is shown can be had. */
 export const roundDown = (value) => Math.floor(value * 100 + 1e-6) / 100;
-export const dollars = (value) => DOLLARS.format(value);
-export const clock = (time) => CLOCK.format(new Date(time));
-export const day = (time) => DAY.format(new Date(time));
-export const timeZone = () => CLOCK.resolvedOptions().timeZone;
+export const dollars = (value) => dollarFormat().format(value);
+export const clock = (time) => clockFormat().format(new Date(time));
+export const day = (time) => dayFormat().format(new Date(time));
+export const timeZone = () => clockFormat().resolvedOptions().timeZone;
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 // Not an id, a setting's name or a command, which would no longer be what it is.
 export const capital = (text) =>
