@@ -36,7 +36,8 @@ EVERYONE = "all"
 class AccountMark(Struct, frozen=True):
     """What tells a user's Unix account from a later one of the same name."""
 
-    uid: int
+    host: str  # a standby's machine has accounts of its own, so a mark holds only there
+    uid: int | None  # None if no such account was found
     listed_ns: int | None = None  # when /etc/passwd had last changed, if the account was in it
 
 

@@ -14,7 +14,7 @@ from dibs.model.errors import Invalid
 from dibs.model.people import AccountMark
 
 PASSWD = "/etc/passwd"
-REMOVED = "was removed"
+_REMOVED, _REMADE = "was removed", "was removed and made again"
 
 
 class _Listing(NamedTuple):
@@ -30,7 +30,11 @@ class _Listing(NamedTuple):
 def mark_of(account: accounts.Account) -> AccountMark:
     listing = _listing()
     is_listed = listing.uids.get(account.name) == account.uid
-    return AccountMark(account.uid, listing.changed_ns if is_listed else None)
+    return AccountMark(_host(), account.uid, listing.changed_ns if is_listed else None)
+
+
+def is_of_this_machine(mark: AccountMark) -> bool:
+    return mark.host == _host()
 
 
 def listed_change(name: str, mark: AccountMark) -> str | None:
@@ -38,6 +42,10 @@ def listed_change(name: str, mark: AccountMark) -> str | None:
 
     It asks no directory server, so a turn may call it.
     """
+    if not is_of_this_machine(mark):
+        return None
+    if mark.uid is None:
+        return _REMADE if name in _listing().uids else None
     if mark.listed_ns is None:
         return None
     listing = _listing()
@@ -45,36 +53,41 @@ def listed_change(name: str, mark: AccountMark) -> str | None:
     if listing.changed_ns == mark.listed_ns or not listing.uids:
         return None
     if name not in listing.uids:
-        return REMOVED
+        return _REMOVED
     if listing.uids[name] != mark.uid:
-        return renumbered(mark, listing.uids[name])
+        return _renumbered(mark, listing.uids[name])
     if listing.backed_up_ns > mark.listed_ns and name not in listing.names_before:
-        return "was removed and made again"
+        return _REMADE
     return None
 
 
-def examine(name: str, mark: AccountMark | None) -> AccountMark | str | None:
+def examine(name: str, mark: AccountMark | None) -> AccountMark | str:
     """Returns the mark that a link is to have, or says what has become of its account.
 
     It may ask a directory server. An account that such a server does not give is not taken for
     removed, since an outage looks the same.
     """
+    mark = mark if mark and is_of_this_machine(mark) else None
     change = listed_change(name, mark) if mark else None
-    if mark and mark.listed_ns is not None and change != REMOVED:
+    if mark and mark.listed_ns is not None and change != _REMOVED:
         return change or mark
     try:
         account = accounts.look_up(name)
     except Invalid:
-        return change or mark
-    if mark and account.uid != mark.uid:
-        return renumbered(mark, account.uid)
+        return change or mark or AccountMark(_host(), None)
+    if mark and mark.uid not in (None, account.uid):
+        return _renumbered(mark, account.uid)
     found = mark_of(account)
     # Only an account that has moved to a directory server is still the same after its removal.
     return change if change and found.listed_ns is not None else found
 
 
-def renumbered(mark: AccountMark, uid: int) -> str:
+def _renumbered(mark: AccountMark, uid: int) -> str:
     return f"now has the uid {uid}, not {mark.uid}"
+
+
+def _host() -> str:
+    return os.uname().nodename
 
 
 def listing_version() -> int:

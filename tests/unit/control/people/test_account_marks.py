@@ -143,6 +143,30 @@ def test_a_user_of_the_first_release_is_tied_to_the_account_as_it_is_first_seen(
         who_is(rig, 7003)
 
 
+def test_an_account_that_had_gone_before_the_upgrade_is_not_the_one_that_is_made_later(
+    rig, machine
+):
+    for user in map(rig.state.directory.named, ("ada", "bo")):
+        unmarked = User(user.id, user.name, user.level, unix_user=user.name)
+        rig.do(lambda state, unmarked=unmarked: state.directory.store(unmarked))
+    machine.change(ada=None)
+    away = {"bo": machine.directory.pop("bo")}
+    who_is(rig, None)
+    machine.change(ada=7001)
+    machine.directory |= away
+    with pytest.raises(Unauthenticated, match="made again"):
+        who_is(rig, 7001)
+    assert who_is(rig, 8001) == "bo"
+
+
+def test_a_standby_whose_machine_has_other_accounts_unlinks_nobody(rig, machine, monkeypatch):
+    monkeypatch.setattr(account_marks, "_host", lambda: "standby")
+    machine.change(ada=None, bo=7002)
+    who_is(rig, None)
+    assert [user.unix_user for user in rig.state.directory.everyone()[-2:]] == ["ada", "bo"]
+    assert who_is(rig, 7002) == "bo"
+
+
 def test_waiting_jobs_start_neither_as_the_new_account_nor_as_the_default_one(rig, machine):
     def as_root():
         rig.state.directory.runs_as_root = True

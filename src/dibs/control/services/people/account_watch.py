@@ -24,7 +24,7 @@ async def review(loop: ControlLoop, people: Iterable[User]) -> None:
 
     def examine() -> list[tuple[User, AccountMark | str]]:
         found = ((user, account_marks.examine(name, user.account_mark)) for user, name in linked)
-        return [(user, each) for user, each in found if each and each != user.account_mark]
+        return [(user, each) for user, each in found if each != user.account_mark]
 
     if linked and (findings := await asyncio.to_thread(examine)):
         for user in await loop.do(lambda state: users.note_accounts(state, findings)):
@@ -32,9 +32,12 @@ async def review(loop: ControlLoop, people: Iterable[User]) -> None:
 
 
 def is_in_doubt(user: User) -> bool:
-    """Whether a user's link has no mark yet, or /etc/passwd no longer agrees with its mark."""
+    """Whether a user's link has no mark here yet, or /etc/passwd no longer agrees with its mark."""
     name, mark = user.unix_user, user.account_mark
-    return name is not None and (mark is None or bool(account_marks.listed_change(name, mark)))
+    if name is None or mark is None:
+        return name is not None
+    is_from_elsewhere = not account_marks.is_of_this_machine(mark)
+    return is_from_elsewhere or bool(account_marks.listed_change(name, mark))
 
 
 async def require_same(loop: ControlLoop, user: User, account: Account) -> None:
