@@ -34,10 +34,12 @@ def test_output_files_reach_their_owner_and_go_with_the_job(cloudy, replicate):
 
     replicate.files.clear()
     assert f"dibs fetch {job}" in ada.dibs("show", job).stdout
-    assert ada.dibs("fetch", job, "here").stdout.split() == [f"here/{name}" for name in names]
+    fetched = ada.dibs("fetch", job, "--to", "here")
+    assert fetched.stdout.split() == [f"here/{name}" for name in names]
     copies = [(cloudy.work / "here" / name).read_bytes() for name in names]
     assert copies == [content for _, content in files]
-    assert "already exists" in ada.dibs("fetch", job, "here", code=None).stderr
+    assert "already exists" in ada.dibs("fetch", job, "--to", "here", code=None).stderr
+    assert "no output file 'out.zip'" in ada.dibs("fetch", job, "out.zip", code=1).stderr
     assert bob.http.get(f"/api/v1/jobs/{job}/outputs/output.zip").status_code == 403
     assert bob.get("/api/v1/jobs")["jobs"][0]["output_files"] == []
     assert ada.http.get(f"/api/v1/jobs/{job}/outputs/..%2F..%2Fdibs.db").status_code == 404

@@ -25,7 +25,7 @@ class GroupView(Struct, kw_only=True):
     """A sweep or an array. In its counts, a retry stands in place of the job that it retries."""
 
     group_id: str
-    number: int | None  # null for a group from before groups had numbers
+    number: int
     name: str
     status: Status
     is_terminal: bool
@@ -54,6 +54,7 @@ class Edited(Entry, kw_only=True):
 def group_view(call: Call, group: GroupRecord) -> GroupView:
     point, foremost = group.member.spec.point, job_view(call, group.member)
     assert point is not None
+    assert group.member.group_number is not None
     # A group that was never named goes by its command, whatever names its jobs have since got.
     is_secret = foremost.redacted and foremost.name != fill(point.title, dict(point.values))
     causes = [] if foremost.redacted else group.causes

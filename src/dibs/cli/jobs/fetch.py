@@ -33,9 +33,6 @@ def fetch(job: str, paths: tuple[str, ...], to: str | None, overwrite: bool) -> 
     connection = connect()
     found = groups.find(connection, job, to_change=True)
     if is_cloud_job(found):
-        # `dibs fetch JOB FOLDER` has always named the folder for a cloud job's files.
-        if to is None and len(paths) == 1 and paths[0] not in found["output_files"]:
-            to, paths = paths[0], ()
         for path in download_outputs(connection, found, paths, to or ".", overwrite):
             line(path)
         return

@@ -58,10 +58,8 @@ class Handle(ABC):
         return self._id
 
     @property
-    def number(self) -> int | None:
-        """None only for a group from before groups had numbers."""
-        number: int | None = self._view()["number"]
-        return number
+    def number(self) -> int:
+        return int(self._view()["number"])
 
     @property
     def name(self) -> str | None:
