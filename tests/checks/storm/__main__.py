@@ -76,7 +76,7 @@ class Storm:
                 )
                 if server.poll() is None:
                     start_up = time.monotonic() - began
-                    time.sleep(chance.expovariate(1 / 0.4))
+                    time.sleep(min(start_up, 4) * chance.expovariate(1 / 0.4))
                     if chance.random() < 0.3:
                         self.await_commands()
 
