@@ -5,6 +5,7 @@
 
 import argparse
 import json
+import os
 import re
 import sqlite3
 import subprocess
@@ -115,10 +116,10 @@ def reads(lab: Lab, browser: Any, names: dict[str, str]) -> Iterator[Read]:
 def end_the_sweep(lab: Lab, model: str, group: str) -> None:
     """Gives each job a copy of a real attempt, a result and a log: running all would take minutes.
 
-    One job in ten has failed.
+    They ended two hours ago, and one in ten has failed.
     """
     with closing(sqlite3.connect(lab.db)) as db, db:
-        db.row_factory, now = sqlite3.Row, time.time()
+        db.row_factory, then = sqlite3.Row, time.time() - 7200
         query = "SELECT attempts.* FROM attempts JOIN jobs ON jobs.number = job_number WHERE id = ?"
         real = dict(db.execute(query, [model]).fetchone())
         insert = f"INSERT INTO attempts VALUES ({', '.join(f':{name}' for name in real)})"
@@ -134,19 +135,20 @@ def end_the_sweep(lab: Lab, model: str, group: str) -> None:
             db.execute(
                 "UPDATE jobs SET status = ?, error = ?, started_at = ?, completed_at = ?, "
                 "waiting_since = NULL WHERE number = ?",
-                [status, error, now, now, number],
+                [status, error, then, then, number],
             )
-            (lab.home / f"logs/{job_id}.1.log").write_text(f"loss {loss}\n")
+            (log := lab.home / f"logs/{job_id}.1.log").write_text(f"loss {loss}\n")
+            os.utime(log, (then, then))
 
 
 def clean_ups(lab: Lab) -> Iterator[Read]:
     def expire_logs() -> None:
-        lab.limits(max_log_age="1s")
-        while sum(1 for _ in (lab.home / "logs").glob("*.log")) > 1:  # one job still runs
+        lab.limits(max_log_age="1h")
+        while sum(1 for _ in (lab.home / "logs").glob("*.log")) > 2:  # those of the real jobs stay
             time.sleep(3)
 
     def purge() -> None:
-        with lab.popen("purge", "--force") as purging:
+        with lab.popen("purge", "--older-than", "1h", "--force") as purging:
             while purging.poll() is None:
                 get(lab, "/api/v1/status")
                 time.sleep(0.2)

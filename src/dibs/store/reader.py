@@ -1,9 +1,11 @@
 """The queries on jobs, approvals, usage and records."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 from msgspec import json
+from msgspec.structs import replace
 from sqlalchemy import (
     ColumnElement,
     Connection,
@@ -146,8 +148,28 @@ class Reader:
         self, wanted: JobFilter, limit: int | None = None, offset: int = 0, newest: bool = True
     ) -> list[JobRecord]:
         order = jobs.c.number.desc() if newest else jobs.c.number
+        if limit and wanted.user_id is not None:
+            return self.numbered(self._numbers_of_user(wanted, order, limit, offset))
         query = _JOBS.where(*_conditions(wanted)).order_by(order)
         return self._load(query.limit(limit).offset(offset))
+
+    def _numbers_of_user(
+        self, wanted: JobFilter, order: ColumnElement[Any], limit: int, offset: int
+    ) -> Sequence[int]:
+        """Finds a page of one user's jobs. By their index, SQLite must sort them all."""
+        query = select(jobs.c.number).order_by(order).limit(limit).offset(offset)
+        if wanted.statuses or wanted.number_below:
+            # Adding 0 keeps it off that index, since a better one is at hand.
+            query = query.where(jobs.c.user_id + 0 == wanted.user_id)
+            wanted = replace(wanted, user_id=None)
+        return self.narrowed(query, wanted).scalars().all()
+
+    def numbers(self, wanted: JobFilter) -> list[int]:
+        """Returns the numbers of the jobs that match, newest first."""
+        portions = (
+            self.narrowed(select(jobs.c.number), wanted).scalars().partitions(_ROWS_AT_A_TIME)
+        )
+        return sorted(chain.from_iterable(portions), reverse=True)
 
     def running_jobs(self) -> list[JobRecord]:
         return self.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))

@@ -150,19 +150,22 @@ class Service:
 
     async def purge(self, caller: User, wanted: JobFilter) -> int:
         """Deletes jobs in portions, so that a long history does not hold up the queue."""
-        deleted, portion = 0, steps.SLICE_JOBS
-        while True:
-            chosen = await self.queries.read(partial(Reader.jobs, wanted=wanted, limit=portion))
+        numbers = await self.queries.read(lambda reader: reader.numbers(wanted))
+        deleted, done, portion = 0, 0, steps.SLICE_JOBS
+        while done < len(numbers):
+            due = numbers[done : done + portion]
+            jobs = await self.queries.read(partial(Reader.numbered, numbers=due))
+            # One that was waiting may have started, or ended, since it was listed.
+            chosen = [job for job in jobs if job.status in (wanted.statuses or {*Status})]
             try:
                 deleted += await self.do(actions.purge, caller, chosen)
             except NoRoom:
-                if len(chosen) <= 1:
+                if len(due) <= 1:
                     raise
-                portion = len(chosen) // 2  # even deleting takes room, until it is committed
-                continue
-            if len(chosen) < portion:
-                return deleted
-            wanted = replace(wanted, number_below=chosen[-1].number)  # past any that were spared
+                portion = len(due) // 2  # even deleting takes room, until it is committed
+            else:
+                done += len(due)
+        return deleted
 
     async def count_unfetched(self, wanted: JobFilter) -> int:
         """Counts the jobs that match, and that a purge spares for what they wrote."""
