@@ -1,6 +1,7 @@
 """Requests for approval, the most that each lets its job use, and the rules that call for one."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 
@@ -15,7 +16,7 @@ from dibs.model.units import format_duration
 EXPIRY_SECONDS = 24 * 3600.0
 
 
-class Demand(Struct, frozen=True, omit_defaults=True):
+class Demand(Struct, frozen=True, omit_defaults=True, gc=False):
     """The most that one job can use, which an approver says yes to. `gpus` covers all nodes."""
 
     gpus: int | float
@@ -59,15 +60,22 @@ class Demand(Struct, frozen=True, omit_defaults=True):
         return describe_demands([self])
 
 
+def total_of(demands: Sequence[Demand]) -> tuple[float, float]:
+    """Returns the GPU-hours and the dollars of all the demands. A sweep's are mostly equal."""
+    counts = Counter(demands).items()
+    return sum(d.gpu_hours * n for d, n in counts), sum(d.usd * n for d, n in counts)
+
+
 def describe_demands(demands: Sequence[Demand]) -> str:
     """Says what one job or several ask for, and the GPU-hours and dollars that this comes to."""
-    total = describe_gpu_hours(sum(each.gpu_hours for each in demands))
-    if usd := sum(each.usd for each in demands):
+    hours, usd = total_of(demands)
+    total = describe_gpu_hours(hours)
+    if usd:
         total += f", {Unit.USD.describe(usd)}"
     first, count = demands[0], len(demands)
     if count == 1:
         return f"{first.options()} ({total})"
-    if any(each != first for each in demands):
+    if demands.count(first) < count:
         return f"{count:,} jobs of different sizes ({total} in all)"
     return f"{count:,} jobs, each with {first.options()} ({total} in all)"
 
@@ -111,14 +119,14 @@ class ApprovalStatus(StrEnum):
     CANCELLED = "cancelled"
 
 
-class ApprovalReason(Struct, frozen=True):
+class ApprovalReason(Struct, frozen=True, gc=False):
     """A reason for approval that lies in how a job was submitted, and not in its options."""
 
     reason: str
     rule_id: int | None = None
 
 
-class ApprovalNeed(Struct, frozen=True):
+class ApprovalNeed(Struct, frozen=True, gc=False):
     """Why a job must be approved."""
 
     reason: str
@@ -130,7 +138,7 @@ class ApprovalNeed(Struct, frozen=True):
         return self.rule.required_approver_level if self.rule else Level.LEAD
 
 
-class ApprovalChange(Struct, frozen=True):
+class ApprovalChange(Struct, frozen=True, gc=False):
     """What an edit, or a retry within a sweep, changed before a request was made."""
 
     was: Demand | None  # before the first of the edits
@@ -141,7 +149,7 @@ class ApprovalChange(Struct, frozen=True):
         return f"{edits}; before, the job asked for {self.was.describe()}" if self.was else edits
 
 
-class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     id: int
     job_id: str
     user_id: int

@@ -43,7 +43,7 @@ class Dependency(Struct, frozen=True):
         return "after_failed" if self.failure else "after_any" if self.any_end else "after"
 
 
-class SweepPoint(Struct, frozen=True, omit_defaults=True):
+class SweepPoint(Struct, frozen=True, omit_defaults=True, gc=False):
     """A job's values in its sweep or array, with its group's title and `max_parallel`."""
 
     values: tuple[tuple[str, str], ...]
@@ -67,7 +67,7 @@ class Checkout(Struct, frozen=True):
     seen_at: float
 
 
-class JobSpec(RunOptions, frozen=True, kw_only=True):
+class JobSpec(RunOptions, frozen=True, kw_only=True, gc=False):
     """What a job was asked to run and how, less the secrets, which its `Payload` holds."""
 
     command: tuple[str, ...]
@@ -268,7 +268,7 @@ class Event(Struct, frozen=True):
     cause: str
 
 
-class JobRecord(Struct, kw_only=True):
+class JobRecord(Struct, kw_only=True, gc=False):
     number: int  # the order of submission
     id: str
     user_id: int

@@ -39,8 +39,11 @@ class Changes(Struct):
 
     def job_with_id(self, job_id: str) -> JobRecord | None:
         """Returns that job, if this transaction adds or changes it."""
-        touched = (*self.new_jobs.values(), *self.changed_jobs.values())
-        return next((job for job in touched if job.id == job_id), None)
+        return next((job for job in self.touched_jobs() if job.id == job_id), None)
+
+    def touched_jobs(self) -> tuple[JobRecord, ...]:
+        """Returns the jobs that this transaction adds or changes."""
+        return (*self.new_jobs.values(), *self.changed_jobs.values())
 
     def __bool__(self) -> bool:
         return self != _NOTHING

@@ -75,10 +75,6 @@ class Reader:
         rows = self._connection.execute(query.order_by(records.c.key))
         return {key: json.decode(body, type=of_type) for key, body in rows}
 
-    def record(self, kind: str, key: str, of_type: type[T]) -> T:
-        query = select(records.c.body).where(records.c.kind == kind, records.c.key == key)
-        return json.decode(self._connection.execute(query).scalar_one(), type=of_type)
-
     def approval(self, approval_id: int) -> Approval | None:
         found = self._approvals(select(approvals.c.body).where(approvals.c.id == approval_id))
         return found[0] if found else None
@@ -251,13 +247,6 @@ class Reader:
                 f"{ENVIRONMENT_KEPT_DAYS} days after it fails or is cancelled; submit it anew"
             )
         return json.decode(content, type=Payload)
-
-    def payloads_of_completed(self, group_id: str) -> dict[int, str]:
-        """Returns the payload digests that a group's completed jobs still have, by job number."""
-        # By the group alone, or SQLite would go through every completed job.
-        query = select(jobs.c.number, jobs.c.payload_digest, jobs.c.status)
-        rows = self._connection.execute(query.where(jobs.c.group_id == group_id, _HAS_PAYLOAD))
-        return {number: digest for number, digest, status in rows if status == Status.COMPLETED}
 
     def payloads_unused_since(self, cut: float, most: int) -> dict[int, str]:
         """Returns, by job number, the payload digests of jobs and groups ended before `cut`."""

@@ -66,7 +66,8 @@ jobs = Table(
     Column("after_list", Text),
     Column("awaits_list", Text),
     Index("jobs_by_id", "id", unique=True),
-    Index("jobs_by_name", "name"),
+    # With the group in it, a search passes over a sweep of that name without reading its rows.
+    Index("jobs_by_name", "name", "number", "group_id"),
     Index("jobs_by_status", "status", "number"),
     Index("jobs_by_payload", "payload_digest"),
     Index("jobs_by_idempotency_key", "user_id", "idempotency_key", unique=True),
@@ -132,7 +133,11 @@ tombstones = Table(
     Column("group_number", BigInteger),
     Column("array_index", BigInteger),
     Index("tombstones_by_id", "id", unique=True),
-    _sparse_index("tombstones_by_name", "name_digest"),
+    Index(
+        "tombstones_by_name",
+        *("name_digest", "number", "group_id"),
+        sqlite_where=text("name_digest IS NOT NULL"),
+    ),
     _sparse_index("tombstones_by_group", "group_id"),
     _sparse_index("tombstones_by_group_number", "group_number"),
     _sparse_index("tombstones_by_retried", "retry_of"),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib.util import find_spec
+from typing import TypeVar
 
 from msgspec import json
 from sqlalchemy import bindparam, delete, func, select
@@ -29,8 +30,13 @@ _DELETED_BY_KEY = select(tombstones.c.id).where(
     tombstones.c.user_id == bindparam("user_id"), tombstones.c.key_digest == bindparam("digest")
 )
 _BY_KEY = select(func.coalesce(_KEPT_BY_KEY.scalar_subquery(), _DELETED_BY_KEY.scalar_subquery()))
+_RECORD = select(records.c.body).where(
+    records.c.kind == bindparam("kind"), records.c.key == bindparam("key")
+)
 _ERASE_PAYLOADS = delete(payloads).where(payloads.c.digest != bindparam("none"))
 _ERASE_RECORDS = delete(records).where(records.c.kind == bindparam("old"))
+
+T = TypeVar("T")
 
 
 class Store:
@@ -76,6 +82,9 @@ class Store:
         parameters = {"user_id": user_id, "key": key, "digest": fingerprint(key)}
         found: str | None = self.database.look_up(_BY_KEY, parameters)
         return found
+
+    def record(self, kind: str, key: str, of_type: type[T]) -> T:
+        return json.decode(self.database.look_up(_RECORD, {"kind": kind, "key": key}), type=of_type)
 
     def has_payload(self, digest: str) -> bool:
         return self.database.look_up(PAYLOAD, {"digest": digest}) is not None

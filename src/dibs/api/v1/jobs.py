@@ -24,6 +24,7 @@ from dibs.api.views.submissions import SubmitReply, submit_reply
 from dibs.control.jobs import actions, requeue, restore_holds
 from dibs.control.permissions import JobAccess
 from dibs.control.services.sweep_tables import TableRequest
+from dibs.control.state.bulk.steps import between_turns, map_in_steps
 from dibs.model.errors import Malformed
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
@@ -108,7 +109,7 @@ class Cancellation(Whose):
     status: list[str] = []
 
 
-class JobStatus(Struct):
+class JobStatus(Struct, gc=False):
     job_id: str
     status: Status
     group_id: str | None
@@ -375,7 +376,8 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
         targets = [each.id if isinstance(each, JobRecord) else each for each in named]
         jobs = await request.service.cancel(request.user, targets)
     unwatched = request.queries.why_unwatched
-    return Cancelled([JobStatus(j.id, j.status, j.group_id, unwatched(j)) for j in jobs], left)
+    views = map_in_steps(jobs, lambda j: JobStatus(j.id, j.status, j.group_id, unwatched(j)))
+    return Cancelled(list(await between_turns(views)), left)
 
 
 @routes.action(_JOB + "/requeue", "Stop a running job, and give it back its place")

@@ -113,7 +113,7 @@ def run(detach: bool, **flags: Any) -> None:
     with importing_leanly():
         from dibs.server.logs import logging_a_fatal_error
         from dibs.server.run import run as run_server
-    gc.set_threshold(10_000, 10, 50)  # a full pass over a long backlog stops everything
+    gc.set_threshold(10_000, 2, 200)  # a pass over a long backlog stops everything
     # A turn lets go of the GIL at each statement, and a busy thread would then keep it for 5 ms.
     sys.setswitchinterval(0.0002)
     with logging_a_fatal_error():

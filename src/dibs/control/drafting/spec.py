@@ -67,7 +67,7 @@ _NONE = (None, None, None)
 Options = TypeVar("Options", bound=JobOptions)
 
 
-class JobDraft(Struct, frozen=True):
+class JobDraft(Struct, frozen=True, gc=False):
     """A job whose options are checked, and that has yet to be screened and admitted."""
 
     spec: JobSpec

@@ -4,7 +4,7 @@ A deleted job counts with the status that it ended in, which its tombstone keeps
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from operator import attrgetter
@@ -84,7 +84,7 @@ def refuse_circle(
 
     An edit can close such a circle. So can a retry, which takes on the dependents of its group.
     """
-    if not awaits:
+    if not (jobs and awaits):
         return
     own, seen = {job.id for job in jobs} | {job.group_id for job in jobs}, set[str]()
     for first in awaits:
@@ -94,12 +94,21 @@ def refuse_circle(
                 raise Rejected(f"it cannot follow {first.on}: each would wait for the other")
             if awaited not in seen:
                 seen.add(awaited)
-                ahead += state.unfinished_ids(awaited)
+                ahead += _worth_following(state.unfinished_in(awaited), own)
                 if job := state.jobs.get(awaited):
                     if job.awaits_list not in seen:
                         seen.add(job.awaits_list or job.id)
                         ahead += (each.on for each in job.awaits)
                     ahead += state.prerequisites.earlier_namesakes(job)
+
+
+def _worth_following(members: list[JobRecord], own: Container[object]) -> Iterable[str]:
+    """Returns the ids of the members that can close a circle, with one for those that are alike."""
+    return {
+        job.id if job.id in own or job.spec.one_at_a_time else job.awaits_list or job.id: job.id
+        for job in members
+        if job.awaits or job.spec.one_at_a_time or job.id in own
+    }.values()
 
 
 def share_awaits(state: State, jobs: Sequence[JobRecord]) -> None:
@@ -161,7 +170,7 @@ def follow_ends(state: State) -> None:
 
 
 def _give_up_all(state: State, dependency: Dependency, why_never: str) -> None:
-    doomed = state.bulk.not_due_for(CancelEach, _dependents(state, dependency))
+    doomed = _dependents(state, dependency)
     for edited in state.bulk.restating_dependencies():
         doomed = [job for job in doomed if job.id not in edited]
     for dependent in state.bulk.split(CancelEach(SYSTEM, _cause(why_never)), doomed):
@@ -176,7 +185,10 @@ def _cause(why_never: str) -> str:
 def _dependents(state: State, dependency: Dependency) -> list[JobRecord]:
     state.prerequisites.dependents.prune(dependency.on)
     sets = state.prerequisites.dependents.of(dependency.on)
-    return [job for alike in sets if dependency in next(iter(alike)).awaits for job in alike]
+    # Jobs that share what they await are given up together, so the first tells for all.
+    firsts = ((next(iter(alike)), alike) for alike in sets)
+    left = (a for j, a in firsts if dependency in j.awaits and not state.bulk.is_given_up(j.id))
+    return list(chain.from_iterable(left))
 
 
 def _mark_met(state: State, awaited: str, cause: str) -> None:

@@ -83,13 +83,14 @@ def cancel_named(
     state: State, caller: User, targets: Sequence[str | GroupRef]
 ) -> Sequence[JobRecord]:
     """Cancels the jobs with these ids, and the unfinished jobs of these groups."""
-    jobs: dict[str, JobRecord] = {}
+    jobs: list[JobRecord] = []
     for target in targets:
         if isinstance(target, GroupRef):
-            jobs |= {job.id: job for job in unfinished_of(state, caller, target)}
+            jobs += unfinished_of(state, caller, target)
         else:
-            jobs[target] = require(state, target)
-    return cancel(state, caller, list(jobs.values()))
+            jobs.append(require(state, target))
+    once_each = jobs if len(targets) == 1 else list({job.id: job for job in jobs}.values())
+    return cancel(state, caller, once_each)
 
 
 def cancel_waiting(state: State, caller: User, job_id: str) -> JobRecord:

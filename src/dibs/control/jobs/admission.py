@@ -152,6 +152,8 @@ def prepare(
         state.last_number = state.remember("last_job_number", numbers[-1])
         change = slice_writer.change(action, action.group_id, screening.added)
         underway = state.bulk.begin(change_id, change, ())
+        if action.group_id and not drafts[0].group_id:
+            state.census.tallies.start(action.group_id)
         part = state.bulk.take_slice(underway)
         first = _new_job(state, action, 0, part.screened[0])
         _note_submission(state, caller, owner, first, count)

@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from dibs.control.permissions import require_role
 from dibs.control.policy import approval_rules, budgets
 from dibs.control.state.bulk import steps
 from dibs.control.state.bulk.changes import slices_of_ids
-from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps
+from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps, pause_if_large
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
@@ -28,6 +29,7 @@ from dibs.model.approvals import (
     Demand,
     RuleCondition,
     describe_demands,
+    total_of,
 )
 from dibs.model.bulk_changes import AnswerEach, BulkChange
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
@@ -155,17 +157,16 @@ def open_request(
 def question_about(state: StateView, job: JobRecord) -> Question | None:
     """Returns what is asked for this job or, if it is in a sweep, for all that sweep's jobs."""
     jobs = state.unfinished_in(job.group_id) if job.group_id else [state.jobs.get(job.id, job)]
-    requests = [request for each in jobs if (request := state.approvals.get(each.approval_id or 0))]
-    if not requests:
+    ids = sorted(filter(None, map(attrgetter("approval_id"), jobs)))
+    if not (requests := list(filter(None, map(state.approvals.get, ids)))):
         return None
-    newest = max(requests, key=lambda request: request.id)
+    newest = requests[-1]
     reference = job.group_id or str(newest.id)
-    changed = [request for request in requests if request.change]
-    change = max(changed, key=lambda request: request.id).change if changed else None
+    change = next(filter(None, map(attrgetter("change"), reversed(requests))), None)
     if change and job.group_id:
         reference += f"@{newest.id}"
     demands = [request.demand or Demand.of(state.jobs[request.job_id].spec) for request in requests]
-    hours, usd = sum(each.gpu_hours for each in demands), sum(each.usd for each in demands)
+    hours, usd = total_of(demands)
     summary = describe_demands(demands)
     return Question(newest.id, reference, len(demands), hours, usd, summary, change)
 
@@ -260,7 +261,10 @@ def answer_group(
     state.bulk.require_settled(state.unfinished_ids(group.id), group.id)
     if (question := question_about(state, group.member)) is None:
         raise WrongState(f"no job of {group.id} awaits approval")
+    yield from pause_if_large(question.jobs)
     blocked = [job for job in state.unfinished_in(group.id) if job.status is Status.BLOCKED]
+    if not blocked or max(job.approval_id or 0 for job in blocked) > question.newest_id:
+        raise Overtaken(f"a job of {group.id}")
     ids, requests = [job.id for job in blocked], [job.approval_id for job in blocked]
     added: dict[int, float] = {}
     yield from map_in_steps(blocked, lambda job: _pending_request(state, caller, request_of(job)))

@@ -17,7 +17,7 @@ from dibs.control.jobs.staging import Prepared, SliceReader, SliceWriter
 from dibs.control.permissions import changeable
 from dibs.control.policy import approval_rules, budgets, share_bounds
 from dibs.control.state.bulk.changes import Underway, slices_of_ids
-from dibs.control.state.bulk.steps import Steps, at_once, is_large, map_in_steps, pause_if_large
+from dibs.control.state.bulk.steps import Steps, at_once, is_large, map_in_steps
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
@@ -38,7 +38,7 @@ _WAITING = (Status.PENDING, Status.BLOCKED)
 _MOST_TOLD = 20  # of a list's entries, in the story of each job
 
 
-class Revision(Struct, frozen=True):
+class Revision(Struct, frozen=True, gc=False):
     """A job as it was when the edit was drafted, and what it is to become."""
 
     job_id: str
@@ -56,11 +56,11 @@ def prepare(
     group_id: str | None = None,
 ) -> Steps[Prepared[list[str]]]:
     """Edits one job, or all or none of a group's jobs. The result is warnings."""
-    revisions = [each for each in revisions if each.job_id in state.jobs]
-    if not (jobs := [state.jobs[each.job_id] for each in revisions]):
+    found = yield from map_in_steps(revisions, lambda each: state.jobs.get(each.job_id))
+    revisions = list(compress(revisions, found))
+    if not (jobs := list(filter(None, found))):
         raise WrongState("it has ended, and can only be retried")
     changeable(caller, jobs[0])
-    yield from pause_if_large(len(jobs))
     prepared = yield from _prepare(state, caller, jobs, revisions, edit, before, group_id)
 
     def commit(state: State, change_id: int) -> list[str]:
@@ -93,7 +93,7 @@ def _prepare(
     drafts = [each.draft for each in revisions]
     if stated_in(edit).keys() == {"annotations"}:
         return _annotate(caller, jobs, drafts)
-    waits = [job.status in _WAITING for job in jobs]
+    waits = yield from map_in_steps(jobs, lambda job: job.status in _WAITING)
     queued, drafts = list(compress(jobs, waits)), list(compress(drafts, waits))
     per_job = replace(edit, max_parallel=None, name=None) if group_id else edit
     if not queued and per_job == edit:

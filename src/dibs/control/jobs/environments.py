@@ -23,9 +23,9 @@ def erase_completed(state: State) -> None:
                 state.changes.erased_payloads[job.number] = job.payload_digest, kept
                 job.payload_digest = kept
     for group_id in {job.group_id for job in ended if job.group_id}:
-        if state.has_ended(group_id):
-            with state.store.read() as reader:
-                erase(state, reader.payloads_of_completed(group_id))
+        if group_id in state.kept_urls and state.has_ended(group_id):
+            erase(state, state.kept_urls[group_id])
+            state.kept_urls.remove(group_id)
 
 
 def erase(state: State, digests: Mapping[int, str]) -> None:
@@ -36,10 +36,14 @@ def erase(state: State, digests: Mapping[int, str]) -> None:
 def _keep_urls(state: State, job: JobRecord) -> str:
     """Returns the digest of a payload of only the job's URLs, or "" if none is needed.
 
-    The URLs are needed while the summary of the job's group is still to be sent.
+    The summary of a group goes to the URLs of its newest job, even if that ends before others.
     """
-    if not job.spec.notify or state.has_ended(job.group_id or ""):
+    if not (job.spec.notify and (group_id := job.group_id)) or state.bulk.is_growing(group_id):
+        return ""
+    newest = next(reversed(state.unfinished_ids(group_id)), None)
+    if newest is None or state.jobs[newest].number > job.number:
         return ""
     urls = json.encode(Payload(notify=state.payload(job).notify))
     state.changes.payloads[digest := digest_of(urls)] = urls
+    state.kept_urls.put(group_id, state.kept_urls.get(group_id, {}) | {job.number: digest})
     return digest

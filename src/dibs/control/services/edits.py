@@ -14,6 +14,7 @@ from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable
 from dibs.control.services.queries import Queries
 from dibs.control.services.submissions import Submissions, check_options
+from dibs.control.state.bulk.steps import LongList, between_turns, map_in_steps
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, Malformed, WrongState
 from dibs.model.group import GroupRef
@@ -46,7 +47,7 @@ class Editing:
         source_tree.refuse_anothers_snapshot(caller, jobs[0], edit)
         group_id = target.id if isinstance(target, GroupRef) else None
         before = None if edit.before is None else id_to_follow(state, caller, edit.before)
-        now = [(job.id, job.spec, job.payload_digest) for job in jobs]
+        now = await between_turns(map_in_steps(jobs, lambda j: (j.id, j.spec, j.payload_digest)))
         context = await self._submissions.context(state.directory.user(jobs[0].user_id), [edit])
 
         def draft(reader: Reader) -> list[Revision]:
@@ -57,7 +58,7 @@ class Editing:
             drafts = made.drafts
             if stated_in(edit).keys() & {"output", "error", "append_output", "name"}:
                 drafts = with_files_kept(drafts)
-            return [Revision(*job, new) for job, new in zip(now, drafts, strict=True)]
+            return LongList(Revision(*job, new) for job, new in zip(now, drafts, strict=True))
 
         revisions = await self._queries.read(draft)
         return await self._loop.do_in_steps(

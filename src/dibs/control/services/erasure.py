@@ -14,7 +14,7 @@ from dibs.control.jobs import environments
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
-from dibs.model.bulk_changes import CHANGE_RECORD, SLICE_RECORD
+from dibs.model.bulk_changes import CHANGE_RECORD
 from dibs.model.errors import Unavailable
 from dibs.model.job import JobRecord
 from dibs.model.notifications import Delivery
@@ -29,7 +29,7 @@ _UPGRADE_COPY_KEPT_DAYS = 7
 _SCRUBS_AT_ONCE, _BETWEEN_SCRUBS_SECONDS = 8, 0.25
 _AT_A_TIME = 2000
 # A message has its URL until it is sent, and a bulk change has its jobs' environments.
-_RECORDS_WITH_SECRETS = ("message", "destination", CHANGE_RECORD, SLICE_RECORD)
+_RECORDS_WITH_SECRETS = ("message", "destination", CHANGE_RECORD)
 
 
 class Eraser:

@@ -28,7 +28,7 @@ from dibs.control.services.streams.service import StreamService
 from dibs.control.services.submissions import Submissions
 from dibs.control.services.sweep_tables import SweepTables
 from dibs.control.state.bulk import steps
-from dibs.control.state.bulk.steps import Steps
+from dibs.control.state.bulk.steps import Steps, between_turns, map_in_steps
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
@@ -189,4 +189,4 @@ class Service:
 
         running = [job for job in jobs if job.status not in ENDED]
         latest = {job.id: job for job in await asyncio.gather(*map(stopped, running))}
-        return [latest.get(job.id, job) for job in jobs] if latest else list(jobs)
+        return await between_turns(map_in_steps(jobs, lambda job: latest.get(job.id, job)))

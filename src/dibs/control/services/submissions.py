@@ -34,7 +34,7 @@ from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.people import account_watch
 from dibs.control.services.queries import Queries
-from dibs.control.state.bulk.steps import Steps, at_once, between_turns
+from dibs.control.state.bulk.steps import LongList, Steps, at_once, between_turns
 from dibs.control.state.live import State
 from dibs.control.state.trees import line_of
 from dibs.control.state.view import StateView
@@ -239,7 +239,9 @@ class Submissions:
 
         def drafts() -> list[JobDraft]:
             draft = draft_submission(submission, context)
-            return sweeps.expand(draft, submission, context) if submission.makes_group else [draft]
+            if submission.makes_group:
+                return LongList(sweeps.expand(draft, submission, context))
+            return [draft]
 
         is_quick = submission.config_name is None and not submission.makes_group
         return drafts() if is_quick else await asyncio.to_thread(drafts)
@@ -265,7 +267,9 @@ class Submissions:
             if options.no_wait and len(jobs) > 1:
                 raise Invalid("no_wait is for single jobs")
             payload_of, made = lru_cache(maxsize=1)(reader.payload), sweeps.Redrafts()
-            for job in jobs:
+            jobs.reverse()
+            while jobs:  # so that they are not all freed at once, which would hold the GIL
+                job = jobs.pop()
                 digest, refused = job.payload_digest, _refused(reader, job)
                 if job.has_environment:
                     draft = draft_retry(job, payload_of(digest), options, context, refused)
@@ -277,7 +281,7 @@ class Submissions:
                 if keeps_priority:
                     draft = replace(draft, priority_override=job.priority_override)
                 made.add(trust_checks.with_editor(caller, owner.id, job.spec, digest, draft))
-            return made.drafts
+            return LongList(made.drafts)
 
         async def drafts() -> list[JobDraft]:
             context = await self.context(owner, [options])

@@ -5,6 +5,7 @@ from itertools import chain
 
 from msgspec import Struct
 
+from dibs.control.state.bulk.tallies import GroupTallies
 from dibs.model.group import GroupRecord
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.resources import Target
@@ -44,6 +45,7 @@ class JobCensus:
         self.kinds: dict[JobKind, _Members] = {}
         self._kinds_in_group: dict[str, dict[JobKind, _Members]] = {}
         self._kind_of: dict[str, JobKind] = {}
+        self.tallies = GroupTallies(store, lambda job: self._kind_of.get(job.id, job).status)
         self._interned: dict[JobKind, JobKind] = {}
         self._memos: dict[str, GroupMemo] = {}
         for job in unfinished:
@@ -51,6 +53,7 @@ class JobCensus:
 
     def take(self, changes: Changes) -> None:
         """Takes note of what a turn is about to commit."""
+        self.tallies.take(changes)
         for job in chain(changes.new_jobs.values(), changes.changed_jobs.values()):
             is_new = job.number in changes.new_jobs
             if self._ended and job.ended and (is_new or job.id in self._kind_of):

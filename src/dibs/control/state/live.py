@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from dibs.backends.protocol import Backends
 from dibs.control.state.bulk.changes import BulkChanges
+from dibs.control.state.bulk.steps import is_large
 from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.census import JobCensus
 from dibs.control.state.clock import Clock, steady_anchor
@@ -63,7 +64,7 @@ from dibs.model.workers import Worker
 from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Slot
-from dibs.store import Store, history
+from dibs.store import Store
 
 
 class QueueSync(Struct):
@@ -107,6 +108,8 @@ class State:
             # By user: the number of the last job whose end a `wait --all` has reported.
             self.reported = Records("reported", int, reader, lambda: self.changes)
             self.restore_holds = Records(HOLD_RECORD, str, reader, lambda: self.changes)  # by job
+            # By group: the payloads of URLs that its completed jobs keep, by the job's number.
+            self.kept_urls = Records("kept_urls", dict[int, str], reader, lambda: self.changes)
             self.closures = Closures(self, reader, lambda: self.changes)
             self.trees = Trees(self, reader, lambda: self.changes)
             self.outbox = Outbox(reader, lambda: self.changes)
@@ -156,6 +159,9 @@ class State:
             if isinstance(action := underway.change.action, LimitEach):
                 self.set_max_parallel(str(underway.change.group_id), action.max_parallel)
         self.census = JobCensus(unfinished, self.store)
+        for group_id in {kind.group_id for kind in self.census.kinds if kind.group_id}:
+            if is_large(len(self.unfinished_ids(group_id))):
+                self.count_members(group_id)  # now, rather than in a turn that others wait for
         self.closures.publish(self.scheduler)
         self._recall_usage()
 
@@ -248,8 +254,7 @@ class State:
 
     def find_all(self, job_ids: Sequence[str]) -> list[JobRecord]:
         """Returns those of up to a slice of jobs that `find` would, in the order given."""
-        touched = (*self.changes.new_jobs.values(), *self.changes.changed_jobs.values())
-        found = {job.id: job for job in touched}
+        found = {job.id: job for job in self.changes.touched_jobs()}
         found |= {job.id: job for job in map(self.jobs.get, job_ids) if job}
         if missing := [job_id for job_id in job_ids if job_id not in found]:
             with self.store.read() as reader:
@@ -271,7 +276,7 @@ class State:
         return self.prerequisites.groups.unfinished(group_id)
 
     def unfinished_in(self, group_id: str) -> list[JobRecord]:
-        return [self.jobs[job_id] for job_id in self.unfinished_ids(group_id)]
+        return list(map(self.jobs.__getitem__, self.unfinished_ids(group_id)))
 
     def has_ended(self, group_id: str) -> bool:
         """Whether a group has no unfinished job, and none that is yet to be added."""
@@ -282,16 +287,7 @@ class State:
 
     def count_members(self, group_id: str) -> Counter[Status]:
         """Counts a group's jobs by status, as of this turn. A retry stands in for its job."""
-        changed = [job for job in self.changes.changed_jobs.values() if job.group_id == group_id]
-        new = [job for job in self.changes.new_jobs.values() if job.group_id == group_id]
-        replaced = [job.retry_of for job in new if job.retry_of]
-        with self.store.read() as reader:
-            counts = Counter(history.count_latest(reader, group_id))
-            stored = history.statuses(reader, [*(job.id for job in changed), *replaced])
-        now = stored | {job.id: job.status for job in (*changed, *new)}
-        counts.update(job.status for job in (*changed, *new))
-        counts.subtract([*(stored[job.id] for job in changed), *map(now.__getitem__, replaced)])
-        return +counts
+        return self.census.tallies.count(group_id, self.changes)
 
     def add(self, job: JobRecord, actor: str, cause: str) -> None:
         self.last_number = max(self.last_number, job.number)
@@ -364,7 +360,7 @@ class State:
 
     def reschedule_all(self, jobs: list[JobRecord]) -> None:
         """Reschedules jobs. Of very many, the rest cannot start until later turns have done so."""
-        for job in self.bulk.split(RescheduleEach(), self.bulk.not_due_for(RescheduleEach, jobs)):
+        for job in self.bulk.split(RescheduleEach(), self.bulk.not_yet_due(RescheduleEach(), jobs)):
             with blaming(job.id):
                 self.reschedule(job)
 

@@ -13,11 +13,12 @@ from dibs.model.bulk_changes import (
     AdmitEach,
     BulkAction,
     BulkChange,
+    CancelEach,
     EditEach,
     Slice,
 )
 from dibs.model.errors import WrongState
-from dibs.model.job import Dependency, Event, JobRecord
+from dibs.model.job import SYSTEM, Dependency, Event, JobRecord
 from dibs.model.states import Status
 from dibs.model.transaction import Changes
 from dibs.scheduler.core import Scheduler
@@ -118,10 +119,10 @@ class BulkChanges:
         self.store(BulkChange(action, len(rest), group_id), rest)
         return now
 
-    def not_due_for(self, kind: type[BulkAction], jobs: list[JobRecord]) -> list[JobRecord]:
-        """Returns the jobs that no change of this kind has yet to come to."""
+    def not_yet_due(self, action: BulkAction, jobs: list[JobRecord]) -> list[JobRecord]:
+        """Returns those of the jobs that no change is about to do just this to."""
         for underway in self.underway.values():
-            if isinstance(underway.change.action, kind):
+            if underway.change.action == action:
                 jobs = [job for job in jobs if job.id not in underway.job_ids]
         return jobs
 
@@ -172,8 +173,7 @@ class BulkChanges:
             self._changes().records,
         )
         if not isinstance(part := records.pop(key, None), Slice):  # or it was staged in this turn
-            with self._store.read() as reader:
-                part, records[key] = reader.record(*key, Slice), None
+            part, records[key] = self._store.record(*key, Slice), None
         underway.slices.popleft()
         underway.job_ids.difference_update(part.job_ids)
         underway.done = part.offset + len(part.job_ids or part.screened)
@@ -189,7 +189,9 @@ class BulkChanges:
 
     def discard_some(self) -> None:
         for _ in range(min(len(self._abandoned), _DISCARDED_AT_A_TIME)):
-            self._changes().records[SLICE_RECORD, self._abandoned.pop()] = None
+            records, key = self._changes().records, self._abandoned.pop()
+            # The change was never stored, but its removal is what has the secrets scrubbed.
+            records[SLICE_RECORD, key] = records[CHANGE_RECORD, key.partition(".")[0]] = None
 
     def note_end(self, job: JobRecord, ends_its_group: bool) -> None:
         """Has dependencies evaluated again, if the job's end bears on those of a change."""
@@ -213,6 +215,14 @@ class BulkChanges:
         for change_id, action, _ in self._admissions():
             if is_meant(action):
                 raise Unsettled(change_id)
+
+    def is_given_up(self, job_id: str) -> bool:
+        """Whether dibs itself is about to cancel the job."""
+        return any(
+            isinstance(action := each.change.action, CancelEach) and action.actor == SYSTEM
+            for each in self.underway.values()
+            if job_id in each.job_ids
+        )
 
     def is_changing(self, group_id: str) -> bool:
         return any(each.change.group_id == group_id for each in self.underway.values())

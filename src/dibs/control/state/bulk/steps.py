@@ -5,6 +5,7 @@ Work on up to a slice of jobs takes no step, and so runs whole in one turn.
 
 import asyncio
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,6 +15,21 @@ Steps = Generator[None, None, R]
 
 # A turn changes this many jobs in about 20 ms.
 SLICE_JOBS = 250
+_FREED_AT_A_TIME = 2000
+
+
+class LongList(list[T]):
+    """A list whose items are freed a few at a time, since freeing a sweep's takes 0.2 s."""
+
+    def __del__(self) -> None:
+        with suppress(RuntimeError):  # there is no event loop to hold up
+            asyncio.get_running_loop().call_soon(_free_some, list(self))
+
+
+def _free_some(items: list[T]) -> None:
+    del items[-_FREED_AT_A_TIME:]
+    if items:
+        asyncio.get_running_loop().call_soon(_free_some, items)
 
 
 def is_large(count: int) -> bool:
@@ -28,6 +44,8 @@ def slices_of(items: Sequence[T]) -> Iterator[Sequence[T]]:
 def map_in_steps(items: Sequence[T], work: Callable[[T], R]) -> Steps[list[R]]:
     """Returns the results of `work` on the items, with a step for each slice."""
     results = [work(item) for item in items[:SLICE_JOBS]]
+    if is_large(len(items)):
+        results = LongList(results)
     for at in range(SLICE_JOBS, len(items), SLICE_JOBS):
         yield
         results += [work(item) for item in items[at : at + SLICE_JOBS]]

@@ -37,6 +37,19 @@ def upgrade() -> None:
     _index_tombstones()
     _add_dependency_lists()
     _list_failures()
+    _widen_name_indexes()
+
+
+def _widen_name_indexes() -> None:
+    op.drop_index("jobs_by_name", "jobs")
+    op.create_index("jobs_by_name", "jobs", ["name", "number", "group_id"])
+    op.drop_index("tombstones_by_name", "tombstones")
+    op.create_index(
+        "tombstones_by_name",
+        "tombstones",
+        ["name_digest", "number", "group_id"],
+        sqlite_where=sa.text("name_digest IS NOT NULL"),
+    )
 
 
 def _number_groups() -> dict[str, int]:
