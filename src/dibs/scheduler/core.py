@@ -15,10 +15,9 @@ from dibs.model.reasons import Reason
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
-from dibs.scheduler import fitting, messages
+from dibs.scheduler import decision, fitting, messages
 from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.blackouts import Interruption
-from dibs.scheduler.decision import Decision
 from dibs.scheduler.eviction.candidates import borrowed_gpus
 from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
@@ -221,11 +220,10 @@ class Scheduler:
             self._backlog.set_standings(use.standings())
         # These first, since a start can cost its owner's other jobs their boost.
         in_cloud = state.cloud.start_what_can(state.settings, state.paused, now)
-        decision = Decision(state, now)
-        plan = decision.make()
+        plan, is_complete = decision.decide(state, now)
         timed = state.settings.enable_fair_share or state.settings.min_runtime_seconds
         # A start can give a job that has had its turn someone to evict.
-        moving = plan.starts or state.leaving or state.claimants or not decision.is_complete
+        moving = plan.starts or state.leaving or state.claimants or not is_complete
         self._at_rest = None if timed or moving else self._marks()
         plan.starts += in_cloud
         if state.settings.enable_fair_share:

@@ -5,6 +5,7 @@ preempts in its own queue. Failing that it waits and reserves, and its queue's n
 """
 
 import heapq
+from collections.abc import Container
 
 from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocation
@@ -21,20 +22,49 @@ from dibs.scheduler.tentative_plan import TentativePlan
 
 # Reservations can displace one another. Whatever that leaves undone, the next decision does.
 _MOST_ROUNDS = 20
+_MOST_REPEATS = 8
 # A job stops searching once this many victims were spared because it would be evicted in return.
 _MOST_SPARED = 8
 
 
+def decide(state: SchedulerState, now: float) -> tuple[Plan, bool]:
+    """Returns a plan that the next decision would leave alone, and whether all jobs had their try.
+
+    A claimant cannot be evicted while a decision places it, but can be once it runs. So a decision
+    with claimants is made again until nothing more moves, and what it would evict does not start.
+    """
+    decision = Decision(state, now)
+    plan = decision.make()
+    if not (decision.had_claimants and (plan.starts or plan.evictions)):
+        return plan, decision.is_complete
+    for _ in range(_MOST_REPEATS):
+        decision = Decision(state, now, {start.job_id for start in plan.starts})
+        latest = decision.make()
+        starts = [start for start in plan.starts if start.job_id not in decision.taken_back]
+        # A claimant that has found other room, or lost its claim, needs its victims no more.
+        claiming = {start.job_id for start in (*starts, *latest.promises)}
+        spared = {each.job_id for each in plan.evictions if each.for_job not in claiming}
+        for job_id in spared:
+            del state.leaving[job_id]
+        evictions = [each for each in plan.evictions if each.job_id not in spared]
+        plan = Plan(starts + latest.starts, evictions + latest.evictions, latest.promises)
+        if not (latest.starts or latest.evictions or spared):
+            return plan, decision.is_complete
+    return plan, False
+
+
 class Decision:
-    def __init__(self, state: SchedulerState, now: float) -> None:
+    def __init__(self, state: SchedulerState, now: float, unannounced: Container[str] = ()) -> None:
         self._state, self._now = state, now
         self._allocations, self._backlog = state.allocations, state.backlog
         self._reservations = state.reservations
-        self._plan = TentativePlan(state, now)
+        self._plan = TentativePlan(state, now, unannounced)
+        self.taken_back = self._plan.taken_back
         self._untried: dict[str, list[RankKey]] = {}  # a heap for each queue
         self._queue_order = QueueOrder(state.allocations.quota_tree.depth)
         self._reserving: set[str] = set()  # queues that have a reservation in this round
         self._needs_another_round = self._evicting_failed = self.is_complete = False
+        self.had_claimants = False
 
     def make(self) -> Plan:
         if self._state.claimants:
@@ -45,6 +75,7 @@ class Decision:
             if not (self._needs_another_round or self._prefilter.reserved_room_opened()):
                 self.is_complete = True
                 break
+        self.had_claimants = self._plan.has_claimants
         return self._plan.close()
 
     def _start_claimants(self) -> None:

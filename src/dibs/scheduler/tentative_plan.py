@@ -5,20 +5,29 @@ is already being vacated.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from itertools import chain, islice
 
 from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocation
+from dibs.scheduler.eviction.candidates import Reclaim
 from dibs.scheduler.eviction.victim_search import Victim, VictimChoice, would_reclaim
 from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import Eviction, Placement, Plan, PlannedStart, SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
 
+# How many of the jobs that a victim could reclaim from are tried as the next link of a circle.
+_MOST_LINKS_TRIED = 16
+
 
 class TentativePlan:
-    def __init__(self, state: SchedulerState, now: float) -> None:
+    """`unannounced` has the running jobs whose start nobody has been told of yet."""
+
+    def __init__(self, state: SchedulerState, now: float, unannounced: Container[str]) -> None:
         self._state, self._allocations, self._now = state, state.allocations, now
+        self._unannounced = unannounced
+        self.taken_back: list[str] = []  # of those
         self._leavers = state.leavers()
         self._starts: dict[str, Allocation] = {}
         self._evictions: list[tuple[Victim, str]] = []  # each with the job that it is for
@@ -39,10 +48,15 @@ class TentativePlan:
             # A start of this decision can be taken back, unless others were evicted for it.
             return job_id not in self._new_claimants
         # A claimant keeps its promise. One that can start is as safe as it will be once it runs.
-        if job_id in self._starts and self._awaits_victims(allocation):
+        if job_id in self._starts and job_id in self._state.leaving.values():
             return False
         young = self._now < self._state.shielded_until(allocation)
         return allocation.job.preemptible and not young
+
+    @property
+    def has_claimants(self) -> bool:
+        """Whether a job has evicted, or is being evicted for. Ask before `close`."""
+        return bool(self._new_claimants or self._leavers or self._state.claimants)
 
     def is_new_start(self, allocation: Allocation) -> bool:
         return allocation.job.id in self._starts
@@ -57,6 +71,9 @@ class TentativePlan:
             if self._starts.pop(victim.allocation.job.id, None):
                 self._state.backlog.add(victim.allocation.job)
                 self._state.claimants.pop(victim.allocation.job.id, None)
+            elif victim.allocation.job.id in self._unannounced:
+                self._state.backlog.add(victim.allocation.job)
+                self.taken_back.append(victim.allocation.job.id)
             else:
                 self._evictions.append((victim, job.id))
                 self.gpus_still_held.update(victim.allocation.gpus)
@@ -71,7 +88,7 @@ class TentativePlan:
         """Returns the victims to leave alone, because the claimant would be evicted in return.
 
         After a reclaim, a victim could evict it. After a preemption by which the queue uses more,
-        any waiting job could.
+        any waiting job could, or a job that a victim evicts in its turn.
         """
         allocations, victims = self._allocations, [victim.allocation for victim in choice.victims]
         claimant = allocations.allocation_for(job, choice.placement, self._now)
@@ -83,7 +100,10 @@ class TentativePlan:
                 return {v.job.id for v in victims if would_reclaim(allocations, v.job, claimant)}
             uses_more = Counter(claimant.charge) - _freed_by(choice)
             rivals = self._first_waiting_jobs()
-            if uses_more and any(would_reclaim(allocations, rival, claimant) for rival in rivals):
+            if uses_more and (
+                any(would_reclaim(allocations, rival, claimant) for rival in rivals)
+                or any(self._comes_round(victim.job, claimant) for victim in victims)
+            ):
                 return {victim.job.id for victim in victims}
             return set()
         finally:
@@ -126,10 +146,21 @@ class TentativePlan:
         state.promises = {promise.job_id: promise.placement for promise in plan.promises}
         return plan
 
-    def _awaits_victims(self, claimant: Allocation) -> bool:
-        leaving, nodes = self._state.leaving, claimant.by_node.keys()
-        victims = (each for each in self._leavers if leaving[each.job.id] == claimant.job.id)
-        return any(not nodes.isdisjoint(victim.by_node) for victim in victims)
+    def _comes_round(self, victim: SchedJob, claimant: Allocation) -> bool:
+        """Whether a victim could reclaim from a job that would then evict the claimant."""
+        allocations, policy = self._allocations, Reclaim(self._allocations, victim)
+        candidates = chain.from_iterable(map(policy.candidates_in, policy.queues))
+        evictable = (each for each in candidates if each.job.preemptible)
+        for displaced in list(islice(evictable, _MOST_LINKS_TRIED)):
+            allocations.remove(displaced)
+            room = fitting.fit(allocations, victim, nothing_reserved, borrow=False)
+            restarted = [allocations.allocation_for(victim, room, self._now)] if room else []
+            allocations.swap((), restarted)
+            comes_round = bool(room) and would_reclaim(allocations, displaced.job, claimant)
+            allocations.swap(restarted, [displaced])
+            if comes_round:
+                return True
+        return False
 
     def _allocate(self, job: SchedJob, placement: Placement) -> None:
         self._starts[job.id] = self._allocations.allocation_for(job, placement, self._now)

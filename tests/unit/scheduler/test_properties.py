@@ -1,6 +1,7 @@
 """What holds in every world. Each property is also shown to fail when its rule is broken."""
 
 import os
+from itertools import islice
 
 import pytest
 
@@ -14,7 +15,7 @@ from tests.unit.scheduler.worlds import WindowedWorld, World
 
 # Worlds with rare turns of events, and then as many others as there is time for.
 RARE = [119, 137, 272, 360, 362, 844, 953, 1321, 1836, 2732, 2849, 2903, 2987, 3281, 3623, 3736]
-RARE += [132, 477, -1, -2, -3, -4, -7]
+RARE += [132, 294, 477, -1, -2, -3, -4, -5, -7, -111, -173, -189]
 RARE_WITH_WINDOWS = [88, 18, -11]
 WORLDS = int(os.environ.get("DIBS_TEST_WORLDS", "100"))
 STEPS = 25
@@ -100,12 +101,11 @@ def decisions_settle_and_stay_still(seed):
     assert [world.end(" ".join(world.leaving)).decide() for _ in range(5)] == [("", "")] * 5
 
 
-def no_job_is_started_only_to_be_evicted(seed):
+def deciding_again_with_no_new_event_moves_nothing(seed):
     for _ in decisions(world := World(seed)):
-        if world.plan.starts and not world.leaving:
+        if world.plan.starts or world.plan.evictions:
             again = Scheduler.rebuilt_from(world.scheduler.history()).decide(world.now)
-            started = {start.job_id for start in world.plan.starts}
-            assert not [each for each in again.evictions if each.job_id in started]
+            assert (again.starts, again.evictions) == ([], [])
 
 
 def nothing_that_could_start_waits_except_behind_a_reservation(seed):
@@ -251,11 +251,7 @@ BREAKAGES = {
         "run",
         no_victim_is_put_back,
     ),
-    no_job_is_started_only_to_be_evicted: (
-        tentative_plan.TentativePlan,
-        "_awaits_victims",
-        lambda self, claimant: True,
-    ),
+    deciding_again_with_no_new_event_moves_nothing: (decision, "_MOST_REPEATS", 0),
     decisions_settle_and_stay_still: (
         candidates.Preemption,
         "may_evict",
@@ -299,3 +295,17 @@ def test_it_holds(holds):
 def test_it_fails_when_its_rule_is_broken(holds, monkeypatch):
     monkeypatch.setattr(*BREAKAGES[holds])
     assert any(failures(holds, max(WORLDS, 100)))
+
+
+def test_a_preemption_is_refused_if_two_reclaims_would_bring_its_victim_back(monkeypatch):
+    """In this world one job reclaims GPUs, its victim CPUs, and that victim preempts the first."""
+
+    def comes_to_rest():
+        world = World(294)
+        for _ in islice(decisions(world), 16):
+            pass
+        return any(world.end(" ".join(world.leaving)).decide() == ("", "") for _ in range(20))
+
+    assert comes_to_rest()
+    monkeypatch.setattr(tentative_plan.TentativePlan, "_comes_round", lambda *_: False)
+    assert not comes_to_rest()

@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from dibs.scheduler import backlog, core
+from dibs.scheduler import backlog, decision
 from dibs.scheduler.core import Scheduler
 from tests.support.paper import HOUR, Paper, box, node, queue
 
 
 @pytest.fixture
 def decisions(monkeypatch):
-    made, make = [], core.Decision.make
-    monkeypatch.setattr(core.Decision, "make", lambda self: made.append(self) or make(self))
+    made, make = [], decision.Decision.make
+    monkeypatch.setattr(decision.Decision, "make", lambda self: made.append(self) or make(self))
     return made
 
 
