@@ -18,6 +18,7 @@ Read `decision` first: it is the whole policy in outline.
     Support    state                 what lasts from one decision to the next
                tentative_plan        this decision's starts and evictions, which can be taken back
                prefilter             quick checks that skip jobs which cannot start; no policy
+               capped_queues         queues that their own capability holds back, which are skipped
                cloud                 jobs that need no node
 
 "Room" is free GPUs and other resources. A queue "borrows" what it uses above what it deserves.

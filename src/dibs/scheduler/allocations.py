@@ -83,6 +83,8 @@ class Allocations:
         # What a job that asks for an amount of GPU memory demands depends on the cards that exist.
         self._has_sized_shares, self._hardware_changes = False, 0
         self._nodes_changed = True
+        self.recounts = 0  # rises when a change of nodes or queues is taken up
+        self._needs: dict[tuple[Request, int], Amounts] = {}
         # Ever smaller sets of nodes and GPUs with a blackout ahead, for unlimited jobs to avoid.
         self.best_avoided: list[frozenset[str]] = []
         # The cache of `Prefilter._could_ever_start`, which holds until a node or a rule changes.
@@ -138,6 +140,8 @@ class Allocations:
             self._judged_names.clear()
             self._leaves = None
             self.within_reach.clear()
+            self._needs.clear()
+            self.recounts += 1
             self._nodes_changed = False
         self.quota_tree.divide()
         self.cluster.follow_census()
@@ -262,6 +266,17 @@ class Allocations:
             for vendor in [request.gpu_vendor] if request.gpu_vendor else self._vendors:
                 demand[gpu_resource(vendor)] = self.most_gpus(job)
         return demand
+
+    def needs_of(self, job: SchedJob) -> Amounts:
+        """Returns the job's demand, also under its GPU model if only one model suits it."""
+        if (needs := self._needs.get(key := (job.request, job.replicas))) is None:
+            needs = self.demand_of(job)
+            if job.gpus and len(kinds := self.cluster.kinds(job.request)) == 1:
+                needs |= dict.fromkeys(self.quota_tree.charged_as(kinds[0]), self.most_gpus(job))
+            if len(self._needs) > _MOST_REMEMBERED:
+                self._needs.clear()
+            needs = self._needs[key] = needs | self.vgpu_needs(job)
+        return needs
 
     def vgpu_needs(self, job: SchedJob) -> Amounts:
         """Returns the least that the job would take under Volcano's vGPU quotas."""

@@ -18,6 +18,7 @@ from dibs.model.units import UNIT, Amount
 from dibs.scheduler import decision, fitting, messages
 from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.blackouts import Interruption
+from dibs.scheduler.capped_queues import CappedQueues
 from dibs.scheduler.eviction.candidates import borrowed_gpus
 from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
@@ -71,6 +72,7 @@ class Scheduler:
         self._state = SchedulerState(settings)
         self._allocations, self._backlog = self._state.allocations, self._state.backlog
         self._blackouts = self._state.blackouts
+        self._capped_queues = CappedQueues(self._state)
         self._nodes: dict[str, Node] = {}  # as drains leave them
         self._undrained: dict[str, Node] = {}
         self._reasons: dict[object, Reason] = {}
@@ -220,7 +222,7 @@ class Scheduler:
             self._backlog.set_standings(use.standings())
         # These first, since a start can cost its owner's other jobs their boost.
         in_cloud = state.cloud.start_what_can(state.settings, state.paused, now)
-        plan, is_complete = decision.decide(state, now)
+        plan, is_complete = decision.decide(state, self._capped_queues, now)
         timed = state.settings.enable_fair_share or state.settings.min_runtime_seconds
         # A start can give a job that has had its turn someone to evict.
         moving = plan.starts or state.leaving or state.claimants or not is_complete

@@ -5,11 +5,11 @@ preempts in its own queue. Failing that it waits and reserves, and its queue's n
 """
 
 import heapq
-from collections.abc import Container
 
 from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocation
 from dibs.scheduler.backlog import RankKey, shape_of
+from dibs.scheduler.capped_queues import CappedQueues
 from dibs.scheduler.eviction.candidates import EvictionPolicy, Preemption, Reclaim
 from dibs.scheduler.eviction.victim_search import VictimChoice, VictimSearch
 from dibs.scheduler.fitting import ReservedRoom, nothing_reserved
@@ -27,44 +27,37 @@ _MOST_REPEATS = 8
 _MOST_SPARED = 8
 
 
-def decide(state: SchedulerState, now: float) -> tuple[Plan, bool]:
+def decide(state: SchedulerState, capped: CappedQueues, now: float) -> tuple[Plan, bool]:
     """Returns a plan that the next decision would leave alone, and whether all jobs had their try.
 
     A claimant cannot be evicted while a decision places it, but can be once it runs. So a decision
     with claimants is made again until nothing more moves, and what it would evict does not start.
     """
-    decision = Decision(state, now)
+    decision = Decision(state, capped, now, Plan())
     plan = decision.make()
-    if not (decision.had_claimants and (plan.starts or plan.evictions)):
-        return plan, decision.is_complete
     for _ in range(_MOST_REPEATS):
-        decision = Decision(state, now, {start.job_id for start in plan.starts})
-        latest = decision.make()
-        starts = [start for start in plan.starts if start.job_id not in decision.taken_back]
-        # A claimant that has found other room, or lost its claim, needs its victims no more.
-        claiming = {start.job_id for start in (*starts, *latest.promises)}
-        spared = {each.job_id for each in plan.evictions if each.for_job not in claiming}
-        for job_id in spared:
-            del state.leaving[job_id]
-        evictions = [each for each in plan.evictions if each.job_id not in spared]
-        plan = Plan(starts + latest.starts, evictions + latest.evictions, latest.promises)
-        if not (latest.starts or latest.evictions or spared):
+        if not decision.needs_repeating:
             return plan, decision.is_complete
+        decision = Decision(state, capped, now, plan)
+        plan = decision.make()
     return plan, False
 
 
 class Decision:
-    def __init__(self, state: SchedulerState, now: float, unannounced: Container[str] = ()) -> None:
-        self._state, self._now = state, now
+    """Carries on from the `earlier` plan, of which nobody has been told yet."""
+
+    def __init__(
+        self, state: SchedulerState, capped: CappedQueues, now: float, earlier: Plan
+    ) -> None:
+        self._state, self._capped, self._now = state, capped, now
         self._allocations, self._backlog = state.allocations, state.backlog
         self._reservations = state.reservations
-        self._plan = TentativePlan(state, now, unannounced)
-        self.taken_back = self._plan.taken_back
+        self._plan = TentativePlan(state, now, earlier)
         self._untried: dict[str, list[RankKey]] = {}  # a heap for each queue
         self._queue_order = QueueOrder(state.allocations.quota_tree.depth)
-        self._reserving: set[str] = set()  # queues that have a reservation in this round
+        self._reserving: set[str] = set()  # queues whose reservation is settled in this round
         self._needs_another_round = self._evicting_failed = self.is_complete = False
-        self.had_claimants = False
+        self.needs_repeating = False
 
     def make(self) -> Plan:
         if self._state.claimants:
@@ -75,8 +68,9 @@ class Decision:
             if not (self._needs_another_round or self._prefilter.reserved_room_opened()):
                 self.is_complete = True
                 break
-        self.had_claimants = self._plan.has_claimants
-        return self._plan.close()
+        plan = self._plan.close()
+        self.needs_repeating = self._plan.has_moved and self._plan.had_claimants
+        return plan
 
     def _start_claimants(self) -> None:
         """Starts the claimants before any other job: in the room freed for them, or elsewhere."""
@@ -106,16 +100,19 @@ class Decision:
     # Trying jobs in order
 
     def _round(self) -> None:
-        self._needs_another_round, self._evicting_failed, self._reserving = False, False, set()
+        self._needs_another_round = self._evicting_failed = False
         self._reservations.advance(self._now)
         self._prefilter = Prefilter(self._state, self._now)
-        queues = filter(self._state.may_start_in, self._backlog.queues())
-        self._untried = {queue: self._backlog.front(queue).heads.copy() for queue in queues}
+        queues = list(filter(self._state.may_start_in, self._backlog.queues()))
+        self._reserving = capped = self._capped.among(queues, self._prefilter, self._now)
+        self._untried = {q: self._backlog.front(q).heads.copy() for q in queues if q not in capped}
         for queue in sorted(self._untried):
             self._offer_next(queue)
         self._quota_reservations = QuotaReservations(self._allocations, self._reservations)
         while offer := self._queue_order.take():
             self._try_job(*offer)
+        if self._capped.counts_on_no_borrower:
+            self._needs_another_round |= self._allocations.quota_tree.anyone_borrows()
         for queue in sorted(self._reservations.by_queue.keys() - self._reserving):
             self._reservations.drop(queue)
 

@@ -72,7 +72,7 @@ class Prefilter:
         return True
 
     def might_fit(self, job: SchedJob, borrows: bool) -> bool:
-        if self._over_own_capability(job):
+        if self.over_own_capability(job):
             return False
         opening = self._opening(job)
         if not opening.exists:
@@ -123,7 +123,7 @@ class Prefilter:
 
     def backfill_window(self, job: SchedJob, borrows: bool) -> float:
         """Returns the longest time limit, below a blocked job's own, that might start; or 0."""
-        if self._over_own_capability(job):
+        if self.over_own_capability(job):
             return 0.0
         opening = self._opening(job)
         if not opening.exists:
@@ -154,7 +154,7 @@ class Prefilter:
         if held and held.job is job and not usage.limited and job.preemptible:
             return ReservationNeed.ROOM  # as when it reserved: no quota can have changed that
         starving = self._state.backlog.starves_at(job) <= self._now
-        capped = self._over_own_capability(job)
+        capped = self.over_own_capability(job)
         if (capped and not starving) or not self._could_ever_start(job):
             return ReservationNeed.NONE
         if not usage.limited:
@@ -176,7 +176,7 @@ class Prefilter:
         self.lacked_borrowers = True
         return False
 
-    def _over_own_capability(self, job: SchedJob) -> bool:
+    def over_own_capability(self, job: SchedJob) -> bool:
         quota_tree = self._allocations.quota_tree
         usage = quota_tree.by_name[job.queue]
         if not usage.is_capped:

@@ -6,7 +6,6 @@ left, and a big job would never find enough there at once, however long its node
 
 from operator import attrgetter
 
-from dibs.model.queue import Amounts
 from dibs.scheduler.allocations import Allocations
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -30,7 +29,7 @@ class QuotaReservations:
         self._reserve_pending()
         if not self._by_quota:
             return None
-        for resource, amount in self._needs(job).items():
+        for resource, amount in self._allocations.needs_of(job).items():
             for usage in self._allocations.usage_of(job).lineage:
                 if held := self._by_quota.get((usage, resource)):
                     reservation, needed = held
@@ -45,7 +44,7 @@ class QuotaReservations:
         while self._pending:
             reservation = self._pending.pop()
             usage = self._allocations.usage_of(reservation.job)
-            for resource, needed in self._needs(reservation.job).items():
+            for resource, needed in self._allocations.needs_of(reservation.job).items():
                 if resource in usage.limited:
                     whose = usage.headroom(resource)[1]
                     self._by_quota.setdefault((whose, resource), (reservation, needed))
@@ -65,11 +64,3 @@ class QuotaReservations:
         leaving = set(self._allocations.running_on(reservation.nodes))
         draining = sum(a.charge.get(resource, 0) for a in leaving if under in a.usage.lineage)
         return self._allocations.usage_of(reservation.job).headroom(resource)[0] + draining
-
-    def _needs(self, job: SchedJob) -> Amounts:
-        """Returns the job's demand, also under its GPU model if only one model suits it."""
-        needs, allocations = self._allocations.demand_of(job), self._allocations
-        if job.gpus and len(kinds := allocations.cluster.kinds(job.request)) == 1:
-            names = allocations.quota_tree.charged_as(kinds[0])
-            needs |= dict.fromkeys(names, allocations.most_gpus(job))
-        return needs | allocations.vgpu_needs(job)

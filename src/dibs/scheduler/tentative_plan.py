@@ -5,7 +5,7 @@ is already being vacated.
 """
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 
 from dibs.scheduler import fitting
@@ -22,12 +22,14 @@ _MOST_LINKS_TRIED = 16
 
 
 class TentativePlan:
-    """`unannounced` has the running jobs whose start nobody has been told of yet."""
+    """Nobody has been told of the `earlier` plan, so its moves too can still be taken back."""
 
-    def __init__(self, state: SchedulerState, now: float, unannounced: Container[str]) -> None:
+    def __init__(self, state: SchedulerState, now: float, earlier: Plan) -> None:
         self._state, self._allocations, self._now = state, state.allocations, now
-        self._unannounced = unannounced
-        self.taken_back: list[str] = []  # of those
+        self._earlier = earlier
+        self._earlier_starts = {start.job_id: start for start in earlier.starts}
+        self.had_claimants = bool(state.leaving or state.claimants or earlier.starts)
+        self.has_moved = False  # known once it is closed
         self._leavers = state.leavers()
         self._starts: dict[str, Allocation] = {}
         self._evictions: list[tuple[Victim, str]] = []  # each with the job that it is for
@@ -53,11 +55,6 @@ class TentativePlan:
         young = self._now < self._state.shielded_until(allocation)
         return allocation.job.preemptible and not young
 
-    @property
-    def has_claimants(self) -> bool:
-        """Whether a job has evicted, or is being evicted for. Ask before `close`."""
-        return bool(self._new_claimants or self._leavers or self._state.claimants)
-
     def is_new_start(self, allocation: Allocation) -> bool:
         return allocation.job.id in self._starts
 
@@ -71,14 +68,14 @@ class TentativePlan:
             if self._starts.pop(victim.allocation.job.id, None):
                 self._state.backlog.add(victim.allocation.job)
                 self._state.claimants.pop(victim.allocation.job.id, None)
-            elif victim.allocation.job.id in self._unannounced:
+            elif self._earlier_starts.pop(victim.allocation.job.id, None):
                 self._state.backlog.add(victim.allocation.job)
-                self.taken_back.append(victim.allocation.job.id)
             else:
                 self._evictions.append((victim, job.id))
                 self.gpus_still_held.update(victim.allocation.gpus)
         self.start(job, choice.placement)
         self._new_claimants.add(job.id)
+        self.had_claimants = True
         if len(choice.victims) > 1 or _freed_by(choice) - Counter(self._starts[job.id].charge):
             for victim, for_job in reversed(earlier):
                 if self._spare(victim.allocation, self._starts[for_job]):
@@ -123,6 +120,8 @@ class TentativePlan:
     def close(self) -> Plan:
         """Returns the final plan, in which a start whose room is not empty yet is a promise."""
         state, allocations, plan = self._state, self._allocations, Plan()
+        if self._earlier.evictions:
+            self._spare_for_moved_claimants()
         for (allocation, cause), for_job in self._evictions:
             plan.evictions.append(Eviction(allocation.job.id, for_job, cause))
             state.leaving[allocation.job.id] = for_job
@@ -144,7 +143,32 @@ class TentativePlan:
             state.backlog.note_start(allocation.job.user_id)
             plan.starts.append(start)
         state.promises = {promise.job_id: promise.placement for promise in plan.promises}
+        self.has_moved = bool(plan.starts or plan.evictions)
+        if self._earlier.evictions:
+            plan.evictions[:0] = self._evictions_still_needed()
+        plan.starts[:0] = self._earlier_starts.values()
         return plan
+
+    def _spare_for_moved_claimants(self) -> None:
+        """Puts back the earlier plan's victims that a claimant does not need in its new room."""
+        promised = {promise.job_id: promise.placement for promise in self._earlier.promises}
+        starts, leavers = self._starts.copy(), {each.job.id: each for each in self._leavers}
+        for each in reversed(self._earlier.evictions):
+            claimant = starts.get(each.for_job)
+            has_moved = claimant and claimant.placement != promised.get(each.for_job)
+            if has_moved and self._spare(leavers[each.job_id], self._starts[each.for_job]):
+                self._leavers.remove(leavers[each.job_id])
+                del self._state.leaving[each.job_id]
+
+    def _evictions_still_needed(self) -> list[Eviction]:
+        """Returns the earlier plan's evictions, and calls off those that nobody waits for now."""
+        leaving, claiming = self._state.leaving, {*self._state.promises, *self._earlier_starts}
+        for each in self._earlier.evictions:
+            if each.for_job not in claiming:
+                leaving.pop(each.job_id, None)
+        needed = [each for each in self._earlier.evictions if each.job_id in leaving]
+        self.has_moved |= len(needed) < len(self._earlier.evictions)
+        return needed
 
     def _comes_round(self, victim: SchedJob, claimant: Allocation) -> bool:
         """Whether a victim could reclaim from a job that would then evict the claimant."""

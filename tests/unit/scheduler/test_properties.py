@@ -15,7 +15,7 @@ from tests.unit.scheduler.worlds import WindowedWorld, World
 
 # Worlds with rare turns of events, and then as many others as there is time for.
 RARE = [119, 137, 272, 360, 362, 844, 953, 1321, 1836, 2732, 2849, 2903, 2987, 3281, 3623, 3736]
-RARE += [132, 294, 477, -1, -2, -3, -4, -5, -7, -111, -173, -189]
+RARE += [132, 294, 477, -1, -2, -3, -4, -5, -7, -111, -173, -189, -531]
 RARE_WITH_WINDOWS = [88, 18, -11]
 WORLDS = int(os.environ.get("DIBS_TEST_WORLDS", "100"))
 STEPS = 25

@@ -59,6 +59,7 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.machines: dict[str, Machine] = {}
+        self.single_use: set[str] = set()  # the machines that take one job, and then no more
         self._numbers = count()
         self._by_tightness = _Ranking(_tightness, ())
         self._by_readiness: dict[Request, _Ranking] = {}
@@ -80,11 +81,13 @@ class Cluster:
             machine = Machine(node, self.settings, next(self._numbers), self.packing)
             self.machines[node.name] = machine
             self.hardware_changes += 1
+        (self.single_use.add if node.single_use else self.single_use.discard)(node.name)
         self._changed(machine)
         self._forget_requests()
 
     def remove_node(self, name: str) -> None:
         machine = self.machines.pop(name)
+        self.single_use.discard(name)
         for ranking in (self._by_tightness, *self._by_readiness.values()):
             ranking.forget(machine)
         self._by_loss.remove(machine)

@@ -49,6 +49,7 @@ class QueueUsage:
         self.limited: set[str] = {*queue.capability, *(parent.limited if parent else guaranteed)}
         self._guaranteed = guaranteed
         self.running: list[RunningKey] = []  # its own jobs, the first to be evicted first
+        self.changes = 0  # rises when its own jobs' use changes, or what it deserves
         self._share: float | None = None
         self._borrowed: set[str] | None = None
 
@@ -80,8 +81,10 @@ class QueueUsage:
 
     def set_deserved(self, resource: str, amount: int) -> None:
         self.deserved[resource], self._share, self._borrowed = amount, None, None
+        self.changes += 1
 
     def charge(self, amounts: Amounts, sign: int) -> None:
+        self.changes += 1
         if self._guaranteed:
             for resource in self._guaranteed.intersection(amounts):
                 self._charge_guaranteed(resource, sign * amounts[resource])

@@ -1,0 +1,95 @@
+"""Finds the queues in which the queue's own capability holds back every job, so none is tried.
+
+What other queues do cannot help such a queue, so the answer is kept until its own jobs change.
+With private partitions, a decision then costs nothing for the queues that it does not concern.
+"""
+
+import math
+from typing import NamedTuple
+
+from dibs.scheduler.backlog import QueueFront
+from dibs.scheduler.prefilter import Prefilter, ReservationNeed
+from dibs.scheduler.quota.queue_usage import QueueUsage
+from dibs.scheduler.reservations import Reservation
+from dibs.scheduler.state import SchedulerState
+
+
+class _Verdict(NamedTuple):
+    is_capped: bool
+    # If some jobs would fit under the capability: the resource that a starving job keeps from them.
+    kept: str | None = None
+    until: float = math.inf  # when a job that would then reserve begins to starve
+
+
+_OPEN = _Verdict(False)
+
+
+class CappedQueues:
+    def __init__(self, state: SchedulerState) -> None:
+        self._state, self._allocations = state, state.allocations
+        self._known: dict[str, tuple[QueueFront, object, _Verdict]] = {}
+        self._rules: object = None
+        # Whether a job was left out that may reclaim, and so pass a reservation, once any borrows.
+        self.counts_on_no_borrower = False
+
+    def among(self, queues: list[str], prefilter: Prefilter, now: float) -> set[str]:
+        """Returns the queues in which a round would start nothing, and reserve as before."""
+        state, allocations, capped = self._state, self._allocations, set[str]()
+        settings, usages = state.settings, allocations.quota_tree.by_name
+        self.counts_on_no_borrower, anyone_borrows = False, None
+        # With any of these, what happens elsewhere decides which job is tried, or reserves.
+        if settings.preemption or settings.user_max_gpus or state.paused:
+            return capped
+        if (rules := (allocations.recounts, settings)) != self._rules:
+            self._rules, self._known = rules, {}
+        for queue in queues:
+            if not (usage := usages[queue]).capability:
+                continue
+            is_capped, kept, _ = self._verdict(usage, prefilter, now)
+            if kept:
+                if anyone_borrows is None:
+                    anyone_borrows = allocations.quota_tree.anyone_borrows()
+                # A starving job keeps only the tightest of the capabilities above it.
+                is_capped = not anyone_borrows and usage.headroom(kept)[1] is usage
+                self.counts_on_no_borrower |= is_capped
+            if is_capped:
+                capped.add(queue)
+        return capped
+
+    def _verdict(self, usage: QueueUsage, prefilter: Prefilter, now: float) -> _Verdict:
+        front = self._state.backlog.front(usage.name)
+        own = self._state.reservations.by_queue.get(usage.name)
+        known, facts = self._known.get(usage.name), (usage.changes, own)
+        if known and known[0] is front and known[1] == facts and now < known[2].until:
+            return known[2]
+        verdict = self._work_out(front, own, prefilter, now)
+        self._known[usage.name] = front, facts, verdict
+        return verdict
+
+    def _work_out(
+        self, front: QueueFront, own: Reservation | None, prefilter: Prefilter, now: float
+    ) -> _Verdict:
+        backlog, allocations = self._state.backlog, self._allocations
+        jobs, until = (backlog.job(key.job_id) for key in front.heads), math.inf
+        for job in jobs:
+            if not (job.preemptible and prefilter.over_own_capability(job)):
+                return _OPEN
+            if (starves_at := backlog.starves_at(job)) > now:
+                until = min(until, starves_at)
+            elif own and own.job is job and not (own.wants_nodes or allocations.cluster.single_use):
+                break
+            else:
+                return _OPEN
+        else:
+            return _Verdict(own is None, until=until)
+        if prefilter.need_of(own.job) is not ReservationNeed.QUOTA:
+            return _OPEN
+        if not (smaller := [job for job in jobs if not prefilter.over_own_capability(job)]):
+            return _Verdict(True, until=until)
+        usage, needs = allocations.usage_of(own.job), allocations.needs_of(own.job)
+        over = (r for r, most in usage.capability.items() if usage.used[r] + needs.get(r, 0) > most)
+        kept = next(over, None)
+        holds_back = kept and not allocations.exceeds_deserved_alone(own.job)
+        if holds_back and all(kept in allocations.needs_of(job) for job in smaller):
+            return _Verdict(True, kept, until)
+        return _OPEN
