@@ -90,7 +90,10 @@ class Allocations:
         # The cache of `Prefilter._could_ever_start`, which holds until a node or a rule changes.
         self.within_reach: dict[tuple[QueueUsage, Request, int], bool] = {}
         self._judged_names: dict[tuple[QueueUsage, Request | None], set[str]] = {}
-        self._leaves: list[tuple[QueueUsage, str]] | None = None  # each with its judged resources
+        # The queues that borrow GPUs, by name, and those whose use has changed since.
+        self._borrowers: dict[str, QueueUsage] = {}
+        self._unchecked: set[QueueUsage] = set()
+        self._borrowers_as_of: tuple[int, int] | None = None
 
     # Changes
 
@@ -138,9 +141,9 @@ class Allocations:
             self.quota_tree.set_totals(amounts, devices, self.cluster.kinds(None))
             self.entitlements = Entitlements(self.quota_tree, self.cluster.kinds(None))
             self._judged_names.clear()
-            self._leaves = None
             self.within_reach.clear()
             self._needs.clear()
+            self._unchecked.clear()
             self.recounts += 1
             self._nodes_changed = False
         self.quota_tree.divide()
@@ -184,6 +187,7 @@ class Allocations:
             self.cluster.add_job(node, job.id, held)
         self.gpus_of_user[job.user_id] += allocation.gpu_amount
         usage.charge(allocation.charge, +1)
+        self._unchecked.add(usage)
         if job.request.shares_gpu:
             usage.in_parts.update(allocation.judged)
         if not job.preemptible:
@@ -198,6 +202,7 @@ class Allocations:
             self.cluster.remove_job(node, job.id)
         self.gpus_of_user[job.user_id] -= allocation.gpu_amount
         usage.charge(allocation.charge, -1)
+        self._unchecked.add(usage)
         if job.request.shares_gpu:
             usage.in_parts.subtract(allocation.judged)
         if not job.preemptible:
@@ -296,11 +301,17 @@ class Allocations:
 
     def gpu_borrowers(self) -> list[QueueUsage]:
         """Returns the queues without children that hold more GPUs than they deserve."""
-        if self._leaves is None:
-            leaves = (usage for usage in self.quota_tree.by_name.values() if not usage.children)
-            self._leaves = [(usage, name) for usage in leaves for name in self.judged_names(usage)]
-        over = [u for u, name in self._leaves if u.used[name] > u.deserved.get(name, 0)]
-        return list(dict.fromkeys(over))
+        if self._borrowers_as_of != (as_of := (self.recounts, self.quota_tree.divisions)):
+            self._borrowers_as_of, self._borrowers = as_of, {}
+            self._unchecked = {u for u in self.quota_tree.by_name.values() if not u.children}
+        while self._unchecked:
+            usage = self._unchecked.pop()
+            over = any([usage.spare(name) < 0 for name in self.judged_names(usage)])
+            if over and not usage.children:
+                self._borrowers[usage.name] = usage
+            else:
+                self._borrowers.pop(usage.name, None)
+        return [self._borrowers[name] for name in sorted(self._borrowers)]
 
     def gpus_owed(self, usage: QueueUsage, each: int, request: Request | None = None) -> int:
         """Returns how many more cards the queue deserves `each` of."""
@@ -314,8 +325,11 @@ class Allocations:
         """Whether the job would take its queue past what it deserves, whichever GPUs it got."""
         usage, request = self.quota_tree.by_name[job.queue], job.request
         if request.gpus:
-            owed = self.gpus_owed(usage, self.least_each(job), request)
-            return request.gpus * job.replicas > owed
+            # One try of a job asks this several times.
+            if (last := usage.last_owed) is None or last[0] is not request:
+                last = request, self.gpus_owed(usage, self.least_each(job), request)
+                usage.last_owed = last
+            return request.gpus * job.replicas > last[1]
         return any(
             usage.deserved.get(name) and amount * job.replicas > usage.spare(name)
             for name, amount in request.resources

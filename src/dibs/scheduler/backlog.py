@@ -53,13 +53,11 @@ def shape_of(job: SchedJob) -> Shape:
     return Shape(queue, job.user_id, job.team, request, job.replicas, job.priority, job.preemptible)
 
 
-class QueueFront(Struct, frozen=True):
-    """What a decision needs to know of a queue's waiting jobs."""
+class LeastNeeds(Struct, frozen=True):
+    """The least amount of GPUs that any of a queue's waiting jobs needs."""
 
-    heads: list[RankKey]  # the first of each shape, in order
-    # The least amount of GPUs that any waiting job needs on one machine, and in all.
-    least_gpus_each: int
-    least_gpus: int
+    gpus_each: int  # on one machine
+    gpus: int
     only_gpus: bool  # no job asks for another resource
 
 
@@ -96,8 +94,8 @@ class Backlog:
         self._listings: defaultdict[int, SortedList[RankKey]] = defaultdict(SortedList)
         self._unlisted: set[str] = set()
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
-        self._fronts: dict[str, QueueFront] = {}
-        self._sizes: dict[str, tuple[int, int, bool]] = {}  # of fronts, until the lines change
+        self._heads: dict[str, list[RankKey]] = {}
+        self._least_needs: dict[str, LeastNeeds] = {}
         self._boosts: list[tuple[float, str]] = []  # a heap, in which some are out of date
         # Rises with each change that a decision could notice. A job that joins, leaves or moves up
         # behind the head of its line, with no time limit to backfill by, makes none.
@@ -138,20 +136,24 @@ class Backlog:
     def queues(self) -> Iterable[str]:
         return filter(None, self._lines)
 
-    def front(self, queue: str) -> QueueFront:
-        if (front := self._fronts.get(queue)) is None:
-            lines = self._lines.get(queue, {})
-            heads = [line.head for line in lines.values()]
+    def heads(self, queue: str) -> list[RankKey]:
+        """Returns the first job of each shape, in order. It is one list until that changes."""
+        if (heads := self._heads.get(queue)) is None:
+            heads = [line.head for line in self._lines.get(queue, {}).values()]
             heads = sorted(map(self._with_standing, heads) if self._standings else heads)
-            if queue not in self._sizes:
-                each = {shape: shape.request.gpus * shape.request.least_part for shape in lines}
-                self._sizes[queue] = (
-                    min(each.values(), default=0),
-                    min([amount * shape.replicas for shape, amount in each.items()], default=0),
-                    not any([shape.request.resources for shape in lines]),
-                )
-            front = self._fronts[queue] = QueueFront(heads, *self._sizes[queue])
-        return front
+            self._heads[queue] = heads
+        return heads
+
+    def least_needs(self, queue: str) -> LeastNeeds:
+        if (least := self._least_needs.get(queue)) is None:
+            lines = self._lines.get(queue, {})
+            each = {shape: shape.request.gpus * shape.request.least_part for shape in lines}
+            least = self._least_needs[queue] = LeastNeeds(
+                min(each.values(), default=0),
+                min([amount * shape.replicas for shape, amount in each.items()], default=0),
+                not any([shape.request.resources for shape in lines]),
+            )
+        return least
 
     def head(self, shape: Shape) -> RankKey | None:
         line = self._lines.get(shape.queue, {}).get(shape)
@@ -196,7 +198,7 @@ class Backlog:
             lines = self._lines.setdefault(shape.queue, {})
             if (line := lines.get(shape)) is None:
                 line = lines[shape] = _Line(shape, key)
-                self._sizes.pop(shape.queue, None)
+                self._least_needs.pop(shape.queue, None)
             line.keys.add(key)
             line.head = min(line.head, key)
             self._note_change(line, key, job)
@@ -223,14 +225,17 @@ class Backlog:
         if line:
             shape = line.shape
             self._note_change(line, key, job)
-            line.keys.remove(key)
+            if key is line.head:  # as for nearly every start, which this spares a search
+                line.keys.pop(0)
+            else:
+                line.keys.remove(key)
             if job.time_limit is not None:
                 line.by_time_limit.remove((job.time_limit, key))
             if line.keys:
                 line.head = line.keys[0]
             else:
                 del self._lines[shape.queue][shape]
-                self._sizes.pop(shape.queue, None)
+                self._least_needs.pop(shape.queue, None)
                 if not self._lines[shape.queue]:
                     del self._lines[shape.queue]
         return job
@@ -253,7 +258,7 @@ class Backlog:
     def set_standings(self, standings: dict[int, int]) -> None:
         if standings != self._standings:
             self._standings = standings
-            self._fronts.clear()
+            self._heads.clear()
 
     def note_start(self, user_id: int, at: float | None = None) -> bool:
         """Restarts the wait of a user's jobs, under fair share. True if any lost a boost.
@@ -284,9 +289,9 @@ class Backlog:
         return self._listings
 
     def _note_change(self, line: _Line, key: RankKey, job: SchedJob) -> None:
-        heads_it = line.head == key
+        heads_it = line.head is key
         if heads_it:
-            self._fronts.pop(line.shape.queue, None)
+            self._heads.pop(line.shape.queue, None)
         self.changes += heads_it or job.time_limit is not None
 
     def _with_standing(self, key: RankKey) -> RankKey:

@@ -19,7 +19,7 @@ class Cloud:
         self, settings: Settings, paused: Container[int], now: float
     ) -> list[PlannedStart]:
         backlog, starts = self._backlog, []
-        line = backlog.front(CLOUD_LINES).heads.copy()
+        line = backlog.heads(CLOUD_LINES).copy()
         while line and len(self.running) < settings.max_concurrent:
             job = backlog.job(heapq.heappop(line).job_id)
             if job.user_id in paused or self.cap_on(job, settings):
@@ -32,7 +32,7 @@ class Cloud:
             self.running[job.id] = Occupy(job, (), now)
             starts.append(PlannedStart(job.id, ()))
             if backlog.note_start(job.user_id):
-                line = backlog.front(CLOUD_LINES).heads.copy()
+                line = backlog.heads(CLOUD_LINES).copy()
             elif following := backlog.head(shape_of(job)):
                 heapq.heappush(line, following)
         return starts

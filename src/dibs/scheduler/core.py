@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.model.node import Node
 from dibs.model.queue import Amounts
@@ -16,6 +17,7 @@ from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
 from dibs.scheduler import decision, fitting, messages
+from dibs.scheduler.allocations import Allocation
 from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.blackouts import Interruption
 from dibs.scheduler.capped_queues import CappedQueues
@@ -28,6 +30,7 @@ from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
 
 _FRESH_SECONDS = 1.0  # of a reason that counts down to a blackout
+_MOST_REQUESTS = 10_000
 
 
 class QueueNumbers(Struct, frozen=True):
@@ -75,6 +78,7 @@ class Scheduler:
         self._capped_queues = CappedQueues(self._state)
         self._nodes: dict[str, Node] = {}  # as drains leave them
         self._undrained: dict[str, Node] = {}
+        self._requests: dict[Request, Request] = {}
         self._reasons: dict[object, Reason] = {}
         self._decided_at = self._explained_at = -math.inf
         # The marks of the last decision, while it has left nothing to do and only new jobs came.
@@ -146,6 +150,7 @@ class Scheduler:
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
                 if self._blackouts.all or job.request.off_limits:
                     job = self._blackouts.mark(job)
+                job = self._with_known_request(job)
                 self._backlog.add(job)
                 wants_room = job.waiting_since is not None and not job.in_cloud
                 allocations.set_demand(job.id, job if wants_room else None)
@@ -166,7 +171,7 @@ class Scheduler:
                 allocations.set_demand(job.id, None if leaving and not evicted_for else job)
                 if leaving:
                     state.leaving[job.id] = evicted_for
-                if evicted_for:
+                if evicted_for and change.is_claimed:
                     state.claimants.setdefault(evicted_for)
             case messages.Claim(job_id, room):
                 state.claimants[job_id] = room
@@ -355,11 +360,7 @@ class Scheduler:
         use = state.recent_use
         usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(backlog.last_starts))
         blackouts = messages.SetBlackouts(self._blackouts.all, self._blackouts.now)
-        leaving = state.leaving
-        running = (
-            messages.Occupy(a.job, a.placement, a.started_at, each in leaving, leaving.get(each))
-            for each, a in allocations.by_job.items()
-        )
+        running = map(self._occupation, allocations.by_job.values())
         kept = (r for r in state.reservations.by_queue.values() if r.job.id in waiting)
         return [
             messages.SetSettings(state.settings),
@@ -375,6 +376,15 @@ class Scheduler:
             *running,
             *(messages.RestoreReservation(r.job.id, r.nodes, r.wants_nodes) for r in kept),
         ]
+
+    def _occupation(self, allocation: Allocation) -> messages.Occupy:
+        job, leaving = allocation.job, self._state.leaving
+        stopping = (
+            job.id in leaving,
+            leaving.get(job.id),
+            leaving.get(job.id) in self._state.claimants,
+        )
+        return messages.Occupy(job, allocation.placement, allocation.started_at, *stopping)
 
     def _set_node(self, node: Node) -> None:
         node = self._nodes[node.name] = self._blackouts.close(node)
@@ -395,6 +405,13 @@ class Scheduler:
         for job in (self._backlog.job(each) for each in job_ids if each in self._backlog):
             if self._blackouts.mark(job) is not job:
                 self.apply(messages.Enqueue(job))
+
+    def _with_known_request(self, job: SchedJob) -> SchedJob:
+        """Returns the job with the one copy of its request, by which caches are quick to search."""
+        if len(self._requests) > _MOST_REQUESTS:
+            self._requests.clear()
+        known = self._requests.setdefault(job.request, job.request)
+        return job if known is job.request else replace(job, request=known)
 
     def _marks(self) -> tuple[int, int]:
         return self._backlog.changes, self._allocations.quota_tree.divisions

@@ -105,14 +105,13 @@ class Decision:
         self._prefilter = Prefilter(self._state, self._now)
         queues = list(filter(self._state.may_start_in, self._backlog.queues()))
         self._reserving = capped = self._capped.among(queues, self._prefilter, self._now)
-        self._untried = {q: self._backlog.front(q).heads.copy() for q in queues if q not in capped}
+        self._untried = {q: self._backlog.heads(q).copy() for q in queues if q not in capped}
         for queue in sorted(self._untried):
             self._offer_next(queue)
         self._quota_reservations = QuotaReservations(self._allocations, self._reservations)
         while offer := self._queue_order.take():
             self._try_job(*offer)
-        if self._capped.counts_on_no_borrower:
-            self._needs_another_round |= self._allocations.quota_tree.anyone_borrows()
+        self._needs_another_round |= self._capped.has_new_claim()
         for queue in sorted(self._reservations.by_queue.keys() - self._reserving):
             self._reservations.drop(queue)
 

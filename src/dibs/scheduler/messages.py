@@ -158,6 +158,7 @@ class Occupy(Struct, frozen=True):
     started_at: float = 0.0
     leaving: bool = False
     evicted_for: str | None = None
+    is_claimed: bool = True  # False if that job has lost its claim to the room since
 
 
 class Claim(Struct, frozen=True):

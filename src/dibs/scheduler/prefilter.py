@@ -55,18 +55,15 @@ class Prefilter:
         """Whether even the queue's smallest job finds too few GPUs free, and cannot reclaim."""
         if queue in self._stuck_queues:
             return True
-        allocations, front = self._allocations, self._state.backlog.front(queue)
-        if not front.least_gpus or self._state.settings.preemption:
+        allocations, least = self._allocations, self._state.backlog.least_needs(queue)
+        if not least.gpus or self._state.settings.preemption:
             return False
         usage = allocations.quota_tree.by_name[queue]
-        if allocations.cluster.has_gap(front.least_gpus_each) and not (
-            front.only_gpus
-            and allocations.quota_tree.exceeds_own_capability(usage, front.least_gpus)
+        if allocations.cluster.has_gap(least.gpus_each) and not (
+            least.only_gpus and allocations.quota_tree.exceeds_own_capability(usage, least.gpus)
         ):
             return False
-        if allocations.gpus_owed(usage, each=1) >= front.least_gpus and self._has_gpus_to_claim(
-            usage
-        ):
+        if allocations.gpus_owed(usage, each=1) >= least.gpus and self._has_gpus_to_claim(usage):
             return False
         self._stuck_queues.add(queue)
         return True

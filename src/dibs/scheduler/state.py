@@ -56,7 +56,7 @@ class SchedulerState:
         if self.allocations.over_user_cap(job):
             return job
         own_key = backlog.rank_key(job.id)
-        ahead = takewhile(lambda key: key < own_key, backlog.front(job.queue).heads)
+        ahead = takewhile(lambda key: key < own_key, backlog.heads(job.queue))
         for other in (backlog.job(key.job_id) for key in ahead):
             starving = other.user_id == job.user_id and backlog.starves_at(other) <= backlog.now
             if starving and self.allocations.over_user_cap(other) and self._is_within(other, most):

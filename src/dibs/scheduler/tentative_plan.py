@@ -193,7 +193,7 @@ class TentativePlan:
     def _first_waiting_jobs(self) -> Iterator[SchedJob]:
         backlog = self._state.backlog
         for queue in filter(self._state.may_start_in, backlog.queues()):
-            yield from (backlog.job(key.job_id) for key in backlog.front(queue).heads)
+            yield from (backlog.job(key.job_id) for key in backlog.heads(queue))
 
     def _spare(self, victim: Allocation, claimant: Allocation) -> bool:
         """Puts a victim back if later, larger victims left enough for its claimant. True if so."""

@@ -159,10 +159,9 @@ def a_window_holds_back_only_what_runs_into_it(seed):
     world = WindowedWorld(seed)
     for _ in range(STEPS):
         world.something_happens()
-        fresh, was_evicting = Scheduler.rebuilt_from(world.scheduler.history()), bool(world.leaving)
+        fresh = Scheduler.rebuilt_from(world.scheduler.history())
         world.decide()
-        # One built afresh takes a job for a claimant again, though a window has ended its claim.
-        assert was_evicting or fresh.decide(world.now) == world.plan
+        assert fresh.decide(world.now) == world.plan
         for job_id in list(world.scheduler.waiting):
             reason = world.why(job_id)
             assert reason.code != "starting"

@@ -79,6 +79,7 @@ class VictimSearch:
         self._removed: list[Allocation] = []  # the victims so far
         self._claim: set[str] = set()  # the resources that they are evicted for
         self._dead_ends: list[_DeadEnd] = []
+        self._distances: dict[QueueUsage, int] = {}  # in the tree, from the job's queue
         demand = allocations.demand_of(job) | allocations.vgpu_needs(job) if policy.queues else {}
         self._over_capability = {
             _lack_name(n) for n, amount in demand.items() if amount > self._usage.headroom(n)[0]
@@ -137,7 +138,7 @@ class VictimSearch:
         self._dead_ends = []
 
         def on_a_new_machine(victim: Allocation) -> bool:
-            return self._evictable(victim) and not tried.issuperset(victim.by_node)
+            return not tried.issuperset(victim.by_node) and self._evictable(victim)
 
         for first in self._by_rank(self._policy.queues, on_a_new_machine):
             if best and best.worst <= self._rank(first):
@@ -327,7 +328,9 @@ class VictimSearch:
         Nearest in the tree, lower queue priority, lower job priority, higher share, newest.
         """
         usage, job = victim.usage, victim.job
-        distance, priority = self._usage.distance_to(usage), usage.queue.priority
+        distance, priority = self._distances.get(usage), usage.queue.priority
+        if distance is None:
+            distance = self._distances[usage] = self._usage.distance_to(usage)
         return distance, priority, job.priority, -usage.share, -victim.started_at, -job.order
 
     def _by_rank(

@@ -18,6 +18,8 @@ class Cards:
         self.usable: list[Device] = []
         self.free: list[Device] = []  # usable, and held by nobody
         self.shared = 0  # how many grants are for less than a card
+        # The most that one replica could get: all the free cards, or else the largest part.
+        self.largest_gap = 0
         self._is_any_overdrawn = False
         self._gaps: tuple[int, ...] | None = None
 
@@ -89,13 +91,6 @@ class Cards:
             self._gaps = tuple(sorted([gap for gap in gaps if gap > 0]))
         return self._gaps
 
-    @property
-    def largest_gap(self) -> int:
-        """The most that one replica could get: all the free cards, or else the largest part."""
-        if self.free or not self.shared:
-            return len(self.free) * UNIT
-        return gaps[-1] if (gaps := self.gaps) else 0
-
     def could_fit_beside(self, request: Request, staying: Iterable[Iterable[Grant]]) -> bool:
         """Whether these grants leave enough cards for the request. It may wrongly say yes."""
         to_spare = len(self.free) + len(self.holders) - request.gpus
@@ -124,3 +119,7 @@ class Cards:
     def _refresh(self) -> None:
         self.free = [device for device in self.usable if device.uuid not in self.promised]
         self._gaps = None
+        if self.free or not self.shared:
+            self.largest_gap = len(self.free) * UNIT
+        else:
+            self.largest_gap = gaps[-1] if (gaps := self.gaps) else 0

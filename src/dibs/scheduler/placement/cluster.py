@@ -67,6 +67,7 @@ class Cluster:
         self._by_loss = LossIndex()
         self.hardware_changes = 0
         self._largest_gap: int | None = None
+        self._emptiest: Machine | None = None  # when that was last worked out
         self._amounts: dict[Request, tuple[Amount, Amount]] = {}
         self._candidates: dict[tuple[Request, Affinity | None], list[dict[str, Machine]]] = {}
         self._feasible: dict[Request, dict[str, Machine]] = {}
@@ -91,7 +92,7 @@ class Cluster:
         for ranking in (self._by_tightness, *self._by_readiness.values()):
             ranking.forget(machine)
         self._by_loss.remove(machine)
-        self._largest_gap = None
+        self._largest_gap = self._emptiest = None
         self.hardware_changes += 1
         self._forget_requests()
 
@@ -200,14 +201,18 @@ class Cluster:
     def has_gap(self, wanted: int) -> bool:
         """Whether any one machine has that amount of GPUs free: whole cards, or a part of one."""
         if self._largest_gap is None:
+            # While the machine that was emptiest has enough, the order need not be renewed.
+            if (last := self._emptiest) and last.cards.largest_gap >= wanted and last.takes_jobs:
+                return True
             entries = self._by_tightness.entries()
             self._largest_gap = entries[-1][0] if entries else 0
+            self._emptiest = self.machines[entries[-1][-1]] if entries else None
         return self._largest_gap >= wanted
 
     def has_gaps_for(self, request: Request, replicas: int) -> bool:
         """Whether enough of GPUs, of whatever kind, may be free for that many replicas."""
         each = request.gpus * self.amounts(request)[0]
-        if request.shares_gpu:
+        if replicas == 1 or request.shares_gpu:
             return self.has_gap(each)
         for entry in reversed(self._by_tightness.entries()):
             if entry[0] < each or replicas <= 0:

@@ -12,6 +12,7 @@ _MOST_KINDS = 256
 # A sort key is one integer, which compares several times faster than a tuple. From the top it has
 # the loss, the largest gap, the free CPUs and memory, and the machine's number, in fields so wide.
 _FIELD_BITS, _NUMBER_BITS = 64, 32
+_MOST_IN_FIELD, _NUMBER_MASK = 2**_FIELD_BITS - 1, 2**_NUMBER_BITS - 1
 _FULLEST_BITS = 3 * _FIELD_BITS + _NUMBER_BITS
 
 
@@ -52,7 +53,7 @@ class LossIndex:
                 del self._orders[next(iter(self._orders))]
             self._orders[kind] = _Order()
         self._update(order := self._orders[kind], kind)
-        return (self._changes[key % 2**_NUMBER_BITS][1] for key in order.sorted)
+        return (self._changes[key & _NUMBER_MASK][1] for key in order.sorted)
 
     def _update(self, order: _Order, kind: Request) -> None:
         least, known, keys = kind.gpus * kind.least_part, order.version, order.keys
@@ -71,7 +72,7 @@ class LossIndex:
 
 
 def _fullness_of(machine: Machine) -> int:
-    packed = 0
-    for amount in (machine.cards.largest_gap, machine.free(CPU), machine.free(MEMORY)):
-        packed = (packed << _FIELD_BITS) + min(max(0, amount), 2**_FIELD_BITS - 1)
+    packed = machine.cards.largest_gap
+    for amount in (machine.free(CPU), machine.free(MEMORY)):
+        packed = (packed << _FIELD_BITS) + (min(amount, _MOST_IN_FIELD) if amount > 0 else 0)
     return (packed << _NUMBER_BITS) + machine.number

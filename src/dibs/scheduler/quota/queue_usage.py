@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from dibs.model.queue import Affinity, Amounts, Queue, QueueState
+from dibs.model.resources import Request
 
 # A queue that deserves nothing ranks just behind one that has all that it deserves.
 _SHARE_OF_NOTHING = math.nextafter(1.0, 2.0)
@@ -50,6 +51,8 @@ class QueueUsage:
         self._guaranteed = guaranteed
         self.running: list[RunningKey] = []  # its own jobs, the first to be evicted first
         self.changes = 0  # rises when its own jobs' use changes, or what it deserves
+        # The latest request that was asked about, and how many such cards it still deserves.
+        self.last_owed: tuple[Request, int] | None = None
         self._share: float | None = None
         self._borrowed: set[str] | None = None
 
@@ -81,7 +84,7 @@ class QueueUsage:
 
     def set_deserved(self, resource: str, amount: int) -> None:
         self.deserved[resource], self._share, self._borrowed = amount, None, None
-        self.changes += 1
+        self.changes, self.last_owed = self.changes + 1, None
 
     def charge(self, amounts: Amounts, sign: int) -> None:
         self.changes += 1
@@ -92,7 +95,7 @@ class QueueUsage:
             used = usage.used
             for resource, amount in amounts.items():
                 used[resource] += sign * amount
-            usage._share = usage._borrowed = None
+            usage._share = usage._borrowed = usage.last_owed = None
 
     def pin(self, amounts: Amounts, sign: int) -> None:
         for usage in self.lineage:
