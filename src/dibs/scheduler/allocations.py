@@ -79,6 +79,8 @@ class Allocations:
         self.by_job: dict[str, Allocation] = {}
         self.gpus_of_user: defaultdict[int, int] = defaultdict(int)  # in thousandths
         self._demands: dict[str, SchedJob] = {}
+        # By queue, request and replicas: one such job, and how many there are.
+        self._alike_demands: dict[tuple[str, Request, int], tuple[SchedJob, int]] = {}
         self._vendors = {NVIDIA}
         # What a job that asks for an amount of GPU memory demands depends on the cards that exist.
         self._has_sized_shares, self._hardware_changes = False, 0
@@ -119,13 +121,19 @@ class Allocations:
     def set_demand(self, job_id: str, job: SchedJob | None) -> None:
         """Counts a job, waiting or running, in its queue's demand. None takes it out."""
         if known := self._demands.pop(job_id, None):
-            self.quota_tree.add_demand(known.queue, self.demand_of(known), -1)
-            self.cluster.packing.census.count(known.request, -known.replicas)
+            self.count_demand(known, -1)
         if job:
-            self.quota_tree.add_demand(job.queue, self.demand_of(job), +1)
-            self.cluster.packing.census.count(job.request, job.replicas)
-            self._has_sized_shares |= bool(job.request.gpu_share)
+            self.count_demand(job, +1)
             self._demands[job_id] = job
+
+    def count_demand(self, job: SchedJob, count: int) -> None:
+        """Counts that many more such jobs in their queue's demand; fewer if it is negative."""
+        self.quota_tree.add_demand(job.queue, self.demand_of(job), count)
+        self.cluster.packing.census.count(job.request, job.replicas * count)
+        self._has_sized_shares |= bool(job.request.gpu_share)
+        key = job.queue, job.request, job.replicas
+        if total := self._alike_demands.pop(key, (job, 0))[1] + count:
+            self._alike_demands[key] = job, total
 
     def bring_up_to_date(self) -> None:
         """Recomputes totals and deserved amounts, if a node, a rule or demand has changed."""
@@ -222,8 +230,8 @@ class Allocations:
         running = list(self.by_job.values())
         self.quota_tree, self._nodes_changed = quota_tree, True
         self.swap(running, [self.allocation_for(a.job, a.placement, a.started_at) for a in running])
-        for job in self._demands.values():
-            quota_tree.add_demand(job.queue, self.demand_of(job), +1)
+        for job, count in self._alike_demands.values():
+            quota_tree.add_demand(job.queue, self.demand_of(job), count)
 
     # Queries
 

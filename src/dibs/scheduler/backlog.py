@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from operator import attrgetter
 
 from msgspec import Struct
@@ -21,6 +21,7 @@ BOOST_CEILING = 30
 # Looking for a short job to backfill with stops after this many different time limits.
 _MOST_LIMITS_TRIED = 50
 _MOST_STALE_BOOSTS = 1000
+_EVERYONE = -1  # in place of a user, for the one listing that there is without fair share
 # The lines of cloud jobs, whatever their queue, are kept under this name, which no queue can have.
 CLOUD_LINES = ""
 
@@ -61,7 +62,7 @@ class LeastNeeds(Struct, frozen=True):
     only_gpus: bool  # no job asks for another resource
 
 
-class _Line:
+class Line:
     """The waiting jobs of one shape, in rank order."""
 
     def __init__(self, shape: Shape, head: RankKey) -> None:
@@ -73,27 +74,34 @@ class _Line:
     def by_time_limit(self) -> "SortedList[tuple[float, RankKey]]":
         return SortedList()
 
+    def leaders(self, count: int) -> list[str]:
+        """Returns that many of the first jobs, and as many of those that could backfill best."""
+        shortest = (key for _, key in self.by_time_limit.islice(0, count))
+        return [key.job_id for key in (*self.keys.islice(0, count), *shortest)]
+
 
 class _Entry(Struct, frozen=True, gc=False):
     job: SchedJob
     rank_key: RankKey
     next_boost: float | None
-    line: _Line | None  # None for a held job
+    line: Line | None  # None for a held job
+    listing: int
 
 
 class Backlog:
-    def __init__(self) -> None:
+    def __init__(self, slice_jobs: int | None) -> None:
+        self.slice_jobs = slice_jobs
         self._threshold, self._fair = math.inf, False
         self._standings: dict[int, int] = {}
         self.last_starts: dict[int, float] = {}
-        self._boosted_of: dict[int, set[str]] = {}  # by user, under fair share
+        self._boosted_of: dict[int, dict[str, None]] = {}  # by user, under fair share
         self.now = -math.inf
         self._entries: dict[str, _Entry] = {}
         # All jobs in order: a list for each user under fair share, and else one list. Decisions do
         # not read these, so a job is added only when someone asks, and most have started by then.
         self._listings: defaultdict[int, SortedList[RankKey]] = defaultdict(SortedList)
         self._unlisted: set[str] = set()
-        self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
+        self._lines: dict[str, dict[Shape, Line]] = {}  # by queue
         self._heads: dict[str, list[RankKey]] = {}
         self._least_needs: dict[str, LeastNeeds] = {}
         self._boosts: list[tuple[float, str]] = []  # a heap, in which some are out of date
@@ -101,6 +109,10 @@ class Backlog:
         # behind the head of its line, with no time limit to backfill by, makes none.
         self.changes = 0
         self.withheld: set[str] = set()  # jobs that keep their places, but may not start
+        # Jobs that may not start until they have been looked at again, in the order of that.
+        self.stale: dict[str, None] = {}
+        self._skipped: dict[Line, tuple[RankKey, RankKey]] = {}  # only withheld jobs lie between
+        self._held: dict[Shape, dict[str, None]] = {}
 
     def __contains__(self, job_id: object) -> bool:
         return job_id in self._entries
@@ -115,6 +127,20 @@ class Backlog:
     def job(self, job_id: str) -> SchedJob:
         return self._entries[job_id].job
 
+    def jobs(self) -> list[SchedJob]:
+        """Returns all the jobs, in no order."""
+        return list(map(attrgetter("job"), self._entries.values()))
+
+    def lines(self) -> Iterator[Line]:
+        return (line for lines in self._lines.values() for line in lines.values())
+
+    def line_of(self, job_id: str) -> Line | None:
+        return self._entries[job_id].line
+
+    def one_of_each_shape(self) -> list[str]:
+        held = (next(reversed(job_ids)) for job_ids in self._held.values())
+        return [*held, *(line.keys[-1].job_id for line in self.lines())]
+
     def rank_key(self, job_id: str) -> RankKey:
         return self._with_standing(self._entries[job_id].rank_key)
 
@@ -122,7 +148,14 @@ class Backlog:
         return -self.rank_key(job_id).minus_rank
 
     def position(self, job_id: str) -> int:
-        key, ahead = self.rank_key(job_id), 0
+        return self._position_of(self.rank_key(job_id))
+
+    def position_for(self, job: SchedJob) -> int:
+        standing = self._standings.get(job.user_id, 0)
+        return self._position_of(RankKey(-self._boosted(job)[0], standing, job.order, job.id))
+
+    def _position_of(self, key: RankKey) -> int:
+        ahead = 0
         for user_id, keys in self._listed().items():
             # The stored standings are all 0, so compare by the difference between the two users'.
             lead = key.standing - self._standings.get(user_id, 0)
@@ -159,12 +192,25 @@ class Backlog:
         line = self._lines.get(shape.queue, {}).get(shape)
         return self._with_standing(line.head) if line else None
 
+    def is_withheld(self, job_id: str) -> bool:
+        return job_id in self.withheld or job_id in self.stale
+
+    def set_withheld(self, job_ids: Iterable[str], withheld: bool) -> None:
+        (self.withheld.update if withheld else self.withheld.difference_update)(job_ids)
+        self._skipped.clear()
+
     def next_not_withheld(self, job_id: str) -> RankKey | None:
         """Returns the first job behind this one in its line that is not withheld."""
         entry = self._entries[job_id]
         assert entry.line is not None
-        behind = map(attrgetter("job_id"), entry.line.keys.irange(entry.rank_key))
-        found = next(filterfalse(self.withheld.__contains__, behind), None)
+        first, last = self._skipped.get(entry.line, (entry.rank_key, entry.rank_key))
+        if not first <= entry.rank_key <= last:
+            first = last = entry.rank_key
+        behind = map(attrgetter("job_id"), entry.line.keys.irange(last))
+        not_stale = filterfalse(self.stale.__contains__, behind)
+        found = next(filterfalse(self.withheld.__contains__, not_stale), None)
+        last = self._entries[found].rank_key if found else entry.line.keys[-1]
+        self._skipped[entry.line] = first, last
         return self.rank_key(found) if found else None
 
     def first_shorter(self, job_id: str, seconds: float) -> RankKey | None:
@@ -192,19 +238,23 @@ class Backlog:
         key, line = RankKey(-rank, 0, job.order, job.id), None
         self._unlisted.add(job.id)
         if self._fair and rank > job.priority:
-            self._boosted_of.setdefault(job.user_id, set()).add(job.id)
+            self._boosted_of.setdefault(job.user_id, {})[job.id] = None
         if job.waiting_since is not None:
             shape = shape_of(job)
             lines = self._lines.setdefault(shape.queue, {})
             if (line := lines.get(shape)) is None:
-                line = lines[shape] = _Line(shape, key)
+                line = lines[shape] = Line(shape, key)
                 self._least_needs.pop(shape.queue, None)
             line.keys.add(key)
             line.head = min(line.head, key)
             self._note_change(line, key, job)
             if job.time_limit is not None:
                 line.by_time_limit.add((job.time_limit, key))
-        self._entries[job.id] = _Entry(job, key, next_boost, line)
+            if self._skipped:
+                self._skipped.pop(line, None)
+        else:
+            self._held.setdefault(shape_of(job), {})[job.id] = None
+        self._entries[job.id] = _Entry(job, key, next_boost, line, self._listing_of(job))
         if next_boost is not None:
             heapq.heappush(self._boosts, (next_boost, job.id))
             if len(self._boosts) > 2 * len(self._entries) + _MOST_STALE_BOOSTS:
@@ -219,9 +269,9 @@ class Backlog:
         if job_id in self._unlisted:
             self._unlisted.remove(job_id)
         else:
-            self._listings[self._fair and job.user_id].remove(key)
+            self._listings[entry.listing].remove(key)
         if boosted := self._boosted_of.get(job.user_id):
-            boosted.discard(job_id)
+            boosted.pop(job_id, None)
         if line:
             shape = line.shape
             self._note_change(line, key, job)
@@ -238,22 +288,51 @@ class Backlog:
                 self._least_needs.pop(shape.queue, None)
                 if not self._lines[shape.queue]:
                     del self._lines[shape.queue]
+        else:
+            del self._held[shape := shape_of(job)][job_id]
+            if not self._held[shape]:
+                del self._held[shape]
         return job
 
-    def advance(self, now: float) -> None:
-        """Moves up the jobs whose next boost has come."""
-        self.now = now
-        while self.next_boost() <= now:
+    def rank_again(self, job_id: str) -> None:
+        """Moves a job, if the rules now give it another place or another time to move up."""
+        entry = self._entries[job_id]
+        as_is = -entry.rank_key.minus_rank, entry.next_boost, entry.listing
+        if as_is != (*self._boosted(entry.job), self._listing_of(entry.job)):
+            self.add(self.remove(job_id))
+
+    def advance(self, now: float, most_jobs: int | None) -> None:
+        """Moves up the jobs whose next boost has come, or that many of the most overdue."""
+        self.now, moved = now, 0
+        while self.next_boost() <= now and moved != most_jobs:
             self.add(self.remove(self._boosts[0][1]))
+            moved += 1
+        if self.slice_jobs and len(self._unlisted) > self.slice_jobs:
+            self._listed()  # or whoever next asks for a position would wait for all of them
 
     def set_rules(self, threshold_seconds: float, fair: bool) -> None:
+        """Changes how jobs are ranked, which makes them stale."""
         if (threshold_seconds, fair) != (self._threshold, self._fair):
-            jobs = [self.remove(job_id) for job_id in list(self._entries)]
             self._threshold, self._fair = threshold_seconds, fair
-            self._listings.clear()
-            self._standings = self._standings if fair else {}
-            for job in jobs:
-                self.add(job)
+            self.set_standings(self._standings if fair else {})
+            self.mark_all_stale()
+
+    def mark_all_stale(self) -> None:
+        self.stale = dict.fromkeys(self._entries)
+        self._put_leaders_first()
+
+    def mark_stale(self, job_ids: Iterable[str]) -> None:
+        self.stale |= dict.fromkeys(filter(self._entries.__contains__, job_ids))
+        self._put_leaders_first()
+
+    def take_stale(self, most_jobs: int | None) -> list[SchedJob]:
+        """Returns the next stale jobs, which the caller must bring up to date."""
+        job_ids = list(islice(self.stale, most_jobs))
+        for job_id in job_ids:
+            del self.stale[job_id]
+        self.changes += len(job_ids)
+        self._skipped.clear()
+        return [self.job(job_id) for job_id in job_ids]
 
     def set_standings(self, standings: dict[int, int]) -> None:
         if standings != self._standings:
@@ -268,10 +347,18 @@ class Backlog:
         if not self._fair:
             return False
         self.last_starts[user_id] = self.now if at is None else at
-        boosted = self._boosted_of.pop(user_id, set())
-        for job_id in boosted:
+        boosted = self._boosted_of.pop(user_id, {})
+        if not boosted:
+            return False
+        at_once: Iterable[str] = boosted
+        if self.slice_jobs and len(boosted) > self.slice_jobs:
+            at_once = [job_id for job_id in self._leaders(self.slice_jobs) if job_id in boosted]
+            for job_id in at_once:
+                del boosted[job_id]
+            self.mark_stale(boosted)
+        for job_id in at_once:
             self.add(self.remove(job_id))
-        return bool(boosted)
+        return True
 
     def starves_at(self, job: SchedJob) -> float:
         """Returns when the job will have waited the starvation threshold."""
@@ -279,16 +366,31 @@ class Backlog:
             return math.inf
         return job.waiting_since + self._threshold - job.waited
 
+    def _leaders(self, about: int) -> dict[str, None]:
+        """Returns about that many jobs: the first of every line, which decisions look at."""
+        lines = list(self.lines())
+        each = max(1, about // max(1, 2 * len(lines)))
+        return dict.fromkeys(job_id for line in lines for job_id in line.leaders(each))
+
+    def _put_leaders_first(self) -> None:
+        """Keeps a short line from waiting until all of a long one has been looked at."""
+        if self.slice_jobs and len(self.stale) > self.slice_jobs:
+            leaders = filter(self.stale.__contains__, self._leaders(self.slice_jobs))
+            self.stale = dict.fromkeys(leaders) | self.stale
+
+    def _listing_of(self, job: SchedJob) -> int:
+        return job.user_id if self._fair else _EVERYONE
+
     def _listed(self) -> "dict[int, SortedList[RankKey]]":
         arrivals = defaultdict[int, list[RankKey]](list)
         for entry in map(self._entries.__getitem__, self._unlisted):
-            arrivals[self._fair and entry.job.user_id].append(entry.rank_key)
+            arrivals[entry.listing].append(entry.rank_key)
         self._unlisted.clear()
         for user_id, keys in arrivals.items():
             self._listings[user_id].update(keys)
         return self._listings
 
-    def _note_change(self, line: _Line, key: RankKey, job: SchedJob) -> None:
+    def _note_change(self, line: Line, key: RankKey, job: SchedJob) -> None:
         heads_it = line.head is key
         if heads_it:
             self._heads.pop(line.shape.queue, None)

@@ -8,7 +8,7 @@ its own, and fitting, reservations and eviction treat the place as one that does
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from dibs.model.node import Node
 from dibs.model.units import UNIT
 from dibs.scheduler.allocations import Allocation, Allocations
-from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.messages import Blackout, SchedJob
 
 # A job without a time limit tries to avoid all blackouts, and then this many of the first.
@@ -34,8 +33,8 @@ class Interruption(NamedTuple):
 
 
 class Blackouts:
-    def __init__(self, allocations: Allocations, backlog: Backlog) -> None:
-        self._allocations, self._backlog = allocations, backlog
+    def __init__(self, allocations: Allocations) -> None:
+        self._allocations = allocations
         self.all: tuple[Blackout, ...] = ()  # those that are not over, the earliest first
         self.now = -math.inf
         self._next_edge = math.inf  # when one next starts or ends
@@ -44,7 +43,8 @@ class Blackouts:
         # Those blackouts in order, and the places of the first none, one, two... of them.
         self._upcoming: list[Blackout] = []
         self._first_places = [frozenset[str]()]
-        self._timers: list[tuple[float, str]] = []
+        self._timers: list[float] = []  # a heap, in which some are out of date
+        self._jobs_due: dict[float, dict[str, None]] = {}  # the jobs of a sweep share one timer
         self._due: dict[str, float] = {}  # when each waiting job's `off_limits` next grows
 
     def set(self, blackouts: tuple[Blackout, ...], nodes: Mapping[str, Node]) -> None:
@@ -59,7 +59,7 @@ class Blackouts:
             for each in self.all
             if not self.is_in_force(each)
         }
-        self._upcoming, self._timers, self._due = list(self._places), [], {}
+        self._upcoming, self._timers, self._due, self._jobs_due = list(self._places), [], {}, {}
         ahead = list(accumulate(self._places.values(), lambda before, more: before | more))
         self._first_places = [frozenset(), *ahead]
         first = (ahead[count - 1] for count in _FIRST_AVOIDED if count < len(ahead))
@@ -81,16 +81,29 @@ class Blackouts:
     def has_edge_by(self, now: float) -> bool:
         return self._next_edge <= now
 
-    def next_change(self) -> float:
-        return min(self._next_edge, self._timers[0][0] if self._timers else math.inf)
+    @property
+    def marks_jobs(self) -> bool:
+        """Whether any blackout is of the kind that is written into waiting jobs' requests."""
+        return bool(self._places)
 
-    def take_due(self) -> Iterator[str]:
-        """Yields the waiting jobs that must be marked again. Some may no longer wait."""
-        while self._timers and self._timers[0][0] <= self.now:
-            due, job_id = heapq.heappop(self._timers)
-            if self._due.get(job_id) == due:
-                del self._due[job_id]
-                yield job_id
+    def next_change(self) -> float:
+        while self._timers and self._timers[0] not in self._jobs_due:
+            heapq.heappop(self._timers)
+        return min(self._next_edge, self._timers[0] if self._timers else math.inf)
+
+    def take_due(self) -> list[str]:
+        """Returns the jobs that must be marked again. Some may no longer wait."""
+        due: list[str] = []
+        while self._timers and self._timers[0] <= self.now:
+            due += self._jobs_due.pop(heapq.heappop(self._timers), ())
+        return due
+
+    def cancel_timer(self, job_id: str) -> None:
+        due = self._due.pop(job_id, math.inf)
+        if job_id in (jobs := self._jobs_due.get(due, {})):
+            del jobs[job_id]
+            if not jobs:
+                del self._jobs_due[due]
 
     def close(self, node: Node) -> Node:
         """Returns the node as the drains in force leave it. The one that ends last is named."""
@@ -193,16 +206,15 @@ class Blackouts:
         return bisect_right(self._upcoming, self.now, key=lambda each: too_late_from(job, each))
 
     def _set_timer(self, job: SchedJob, in_the_way: int) -> None:
-        if in_the_way == len(self._upcoming):
-            self._due.pop(job.id, None)
-        elif (due := too_late_from(job, self._upcoming[in_the_way])) != self._due.get(job.id):
-            self._due[job.id] = due
-            heapq.heappush(self._timers, (due, job.id))
-            if len(self._timers) > 2 * len(self._backlog) + _MOST_STALE_TIMERS:
-                self._due = {
-                    i: at for i, at in self._due.items() if i in self._backlog or i == job.id
-                }
-                self._timers = sorted((at, job_id) for job_id, at in self._due.items())
+        self.cancel_timer(job.id)
+        if in_the_way < len(self._upcoming):
+            due = self._due[job.id] = too_late_from(job, self._upcoming[in_the_way])
+            if due not in self._jobs_due:
+                self._jobs_due[due] = {}
+                heapq.heappush(self._timers, due)
+                if len(self._timers) > 2 * len(self._jobs_due) + _MOST_STALE_TIMERS:
+                    self._timers = sorted(self._jobs_due)
+            self._jobs_due[due][job.id] = None
 
 
 def with_off_limits(job: SchedJob, off_limits: frozenset[str]) -> SchedJob:

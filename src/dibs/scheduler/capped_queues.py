@@ -40,7 +40,8 @@ class CappedQueues:
         settings, usages = state.settings, allocations.quota_tree.by_name
         self._claims.clear()
         # With any of these, what happens elsewhere decides which job is tried, or reserves.
-        if settings.preemption or settings.user_max_gpus or state.paused:
+        holds_some = state.paused or state.backlog.withheld or state.backlog.stale
+        if settings.preemption or settings.user_max_gpus or holds_some:
             return capped
         if (rules := (allocations.recounts, settings)) != self._rules:
             self._rules, self._known = rules, {}

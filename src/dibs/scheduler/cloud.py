@@ -24,7 +24,7 @@ class Cloud:
             job = backlog.job(heapq.heappop(line).job_id)
             if job.user_id in paused or self.cap_on(job, settings):
                 continue
-            if job.id in backlog.withheld:
+            if backlog.is_withheld(job.id):
                 if following := backlog.next_not_withheld(job.id):
                     heapq.heappush(line, following)
                 continue

@@ -16,8 +16,7 @@ from dibs.model.reasons import Reason
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
-from dibs.scheduler import decision, fitting, messages
-from dibs.scheduler.allocations import Allocation
+from dibs.scheduler import copies, decision, fitting, messages
 from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.blackouts import Interruption
 from dibs.scheduler.capped_queues import CappedQueues
@@ -28,6 +27,7 @@ from dibs.scheduler.messages import Blackout, Change, Plan, SchedJob
 from dibs.scheduler.placement.gpu_choice import GpuKind
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
+from dibs.scheduler.upkeep import Upkeep
 
 _FRESH_SECONDS = 1.0  # of a reason that counts down to a blackout
 _MOST_REQUESTS = 10_000
@@ -54,6 +54,8 @@ class SchedulerView(Protocol):
     def gpu_holders(self, node: str) -> Mapping[str, Mapping[str, Amount]]: ...
     def rank(self, job_id: str) -> int: ...
     def position(self, job_id: str) -> int: ...
+    def position_for(self, job: SchedJob, /) -> int: ...
+    def one_of_each_shape(self) -> list[str]: ...
     def in_order(self, job_ids: Iterable[str]) -> list[str]: ...
     def has_waiting_jobs_of(self, user_id: int) -> bool: ...
     def explain(self, job_id: str, now: float | None = None) -> Reason: ...
@@ -68,16 +70,18 @@ class SchedulerView(Protocol):
     def borrowed_gpus(self) -> list[str]: ...
     def borrowers(self) -> set[str]: ...
     def history(self, most_waiting: int | None = None) -> list[Change]: ...
+    def short_history(self, most_waiting: int | None = None) -> list[Change]: ...
 
 
 class Scheduler:
-    def __init__(self, settings: Settings) -> None:
-        self._state = SchedulerState(settings)
+    """With `slice_jobs`, no call moves many more waiting jobs than that; later ones do the rest."""
+
+    def __init__(self, settings: Settings, slice_jobs: int | None = None) -> None:
+        self._state = SchedulerState(settings, slice_jobs)
         self._allocations, self._backlog = self._state.allocations, self._state.backlog
         self._blackouts = self._state.blackouts
         self._capped_queues = CappedQueues(self._state)
-        self._nodes: dict[str, Node] = {}  # as drains leave them
-        self._undrained: dict[str, Node] = {}
+        self._upkeep = Upkeep(self._state, lambda job: self.apply(messages.Enqueue(job)))
         self._requests: dict[Request, Request] = {}
         self._reasons: dict[object, Reason] = {}
         self._decided_at = self._explained_at = -math.inf
@@ -93,7 +97,7 @@ class Scheduler:
 
     @property
     def nodes(self) -> Mapping[str, Node]:
-        return self._nodes
+        return self._upkeep.nodes
 
     @property
     def waiting(self) -> Collection[str]:
@@ -123,6 +127,14 @@ class Scheduler:
     def position(self, job_id: str) -> int:
         return self._backlog.position(job_id)
 
+    def position_for(self, job: SchedJob) -> int:
+        """Returns the position that a job which is not queued would have."""
+        return self._backlog.position_for(job)
+
+    def one_of_each_shape(self) -> list[str]:
+        """Returns the ids of some waiting jobs, held or not, that stand for all the others."""
+        return self._backlog.one_of_each_shape()
+
     def in_order(self, job_ids: Iterable[str]) -> list[str]:
         """Returns some of the waiting jobs in the order of `waiting`."""
         return sorted(job_ids, key=self._backlog.rank_key)
@@ -130,14 +142,11 @@ class Scheduler:
     def has_waiting_jobs_of(self, user_id: int) -> bool:
         return self._backlog.has_jobs_of(user_id)
 
-    def advance(self, now: float) -> None:
+    def advance(self, now: float, most_jobs: int | None = None) -> None:
         """Brings the starvation boosts and blackouts up to that time, and decides nothing."""
-        self._blackouts.now = now
-        if self._blackouts.all and self._blackouts.next_change() <= now:
-            if self._blackouts.has_edge_by(now):
-                self._set_blackouts(self._blackouts.all)
-            self._mark_again(list(self._blackouts.take_due()))
-        self._backlog.advance(now)
+        self._reasons.clear()
+        if self._upkeep.advance(now, most_jobs):
+            self._at_rest = None
 
     def apply(self, change: Change) -> None:
         state, allocations = self._state, self._allocations
@@ -178,17 +187,12 @@ class Scheduler:
             case messages.RestoreReservation(job_id, nodes, wants_nodes):
                 state.reservations.restore(self._backlog.job(job_id), nodes, wants_nodes)
             case messages.SetNode(node):
-                if node.name not in self._nodes:
-                    self._blackouts.note_new_node()
-                self._undrained[node.name] = node
-                self._set_node(node)
-                state.reservations.review()
+                self._upkeep.set_node(node)
             case messages.SetBlackouts(blackouts, now):
                 self._blackouts.now = now
-                self._set_blackouts(blackouts)
+                self._upkeep.set_blackouts(blackouts, self._backlog.slice_jobs)
             case messages.RemoveNode(name):
-                del self._nodes[name], self._undrained[name]
-                state.remove_node(name)
+                self._upkeep.remove_node(name)
             case messages.SetQueues(tree):
                 allocations.set_rules(tree, state.settings)
                 state.reservations.review()
@@ -197,6 +201,7 @@ class Scheduler:
                 allocations.set_rules(allocations.quota_tree.tree, settings)
                 threshold = settings.starvation_threshold_minutes * 60
                 self._backlog.set_rules(threshold, settings.enable_fair_share)
+                self._upkeep.renew_stale(self._backlog.slice_jobs)
                 state.reservations.review()
             case messages.SetUsage(at, gpu_hours, last_starts):
                 state.recent_use = RecentUse(at, gpu_hours)
@@ -206,14 +211,14 @@ class Scheduler:
             case messages.SetPaused(user_id, paused):
                 (state.paused.add if paused else state.paused.discard)(user_id)
             case messages.SetWithheld(job_ids, withheld):
-                ids = self._backlog.withheld
-                (ids.update if withheld else ids.difference_update)(job_ids)
+                self._backlog.set_withheld(job_ids, withheld)
+            case messages.AddDemand(job, count):
+                allocations.count_demand(job, count)
 
     def decide(self, now: float) -> Plan:
         """Returns the starts and evictions that are due, and takes them as carried out."""
-        self._reasons.clear()
         self._decided_at = now
-        self.advance(now)
+        self.advance(now, self._backlog.slice_jobs)
         if self._state.followers.expire(now):
             self._at_rest = None
         self._allocations.bring_up_to_date()
@@ -240,6 +245,8 @@ class Scheduler:
 
     def next_change(self) -> float:
         """Returns when time alone could next let a job move, which may be in the past."""
+        if self._backlog.stale:
+            return self._decided_at
         soonest = min(self._backlog.next_boost(), self._state.followers.next_expiry())
         if self._blackouts.all:
             soonest = min(soonest, self._blackouts.next_change())
@@ -354,57 +361,15 @@ class Scheduler:
 
     def history(self, most_waiting: int | None = None) -> list[Change]:
         """Returns the changes that would rebuild this scheduler, perhaps with fewer waiting."""
-        state, allocations, backlog = self._state, self._allocations, self._backlog
-        waiting = {job_id: backlog.job(job_id) for job_id in islice(backlog, most_waiting)}
-        expected = state.followers.until.items()
-        use = state.recent_use
-        usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(backlog.last_starts))
-        blackouts = messages.SetBlackouts(self._blackouts.all, self._blackouts.now)
-        running = map(self._occupation, allocations.by_job.values())
-        kept = (r for r in state.reservations.by_queue.values() if r.job.id in waiting)
-        return [
-            messages.SetSettings(state.settings),
-            messages.SetQueues(allocations.quota_tree.tree),
-            *map(messages.SetNode, self._undrained.values()),
-            *([blackouts] if blackouts.blackouts else []),
-            *(messages.SetPaused(user_id, True) for user_id in state.paused),
-            *([usage] if state.settings.enable_fair_share else []),
-            *(messages.Enqueue(job) for job in waiting.values()),
-            *(messages.Expect(job_id, until) for job_id, until in expected if job_id in waiting),
-            *state.cloud.running.values(),
-            *(messages.Claim(*claim) for claim in state.claimants.items()),
-            *running,
-            *(messages.RestoreReservation(r.job.id, r.nodes, r.wants_nodes) for r in kept),
-        ]
+        backlog, nodes = self._backlog, self._upkeep.undrained.values()
+        if most_waiting is None:
+            return copies.history(self._state, nodes, backlog.jobs())
+        waiting = [backlog.job(job_id) for job_id in islice(backlog, most_waiting)]
+        return copies.history(self._state, nodes, waiting)
 
-    def _occupation(self, allocation: Allocation) -> messages.Occupy:
-        job, leaving = allocation.job, self._state.leaving
-        stopping = (
-            job.id in leaving,
-            leaving.get(job.id),
-            leaving.get(job.id) in self._state.claimants,
-        )
-        return messages.Occupy(job, allocation.placement, allocation.started_at, *stopping)
-
-    def _set_node(self, node: Node) -> None:
-        node = self._nodes[node.name] = self._blackouts.close(node)
-        self._allocations.set_node(node)
-
-    def _set_blackouts(self, blackouts: tuple[Blackout, ...]) -> None:
-        self._blackouts.set(blackouts, self._nodes)
-        for node in self._undrained.values():
-            if self._blackouts.close(node) != self._nodes[node.name]:
-                self._set_node(node)
-        self._mark_again(list(self._backlog))
-        self._state.reservations.review()
-        self._at_rest = None
-        self._reasons.clear()
-
-    def _mark_again(self, job_ids: list[str]) -> None:
-        """Queues anew those of the jobs that wait, and whose `off_limits` have changed."""
-        for job in (self._backlog.job(each) for each in job_ids if each in self._backlog):
-            if self._blackouts.mark(job) is not job:
-                self.apply(messages.Enqueue(job))
+    def short_history(self, most_waiting: int | None = None) -> list[Change]:
+        """Returns a history that decides alike until many jobs have ended, however many wait."""
+        return copies.short_history(self._state, self._upkeep.undrained.values(), most_waiting)
 
     def _with_known_request(self, job: SchedJob) -> SchedJob:
         """Returns the job with the one copy of its request, by which caches are quick to search."""
@@ -419,7 +384,10 @@ class Scheduler:
     def _forget(self, job_id: str, still_waits: bool = False) -> bool:
         """Removes a job, waiting or running. Returns False if it was not known."""
         state = self._state
+        if self._blackouts.all:
+            self._blackouts.cancel_timer(job_id)
         if job_id in self._backlog:
+            self._backlog.stale.pop(job_id, None)
             state.reservations.forget(self._backlog.remove(job_id))
             state.promises.pop(job_id, None)
             state.followers.until.pop(job_id, None)

@@ -122,7 +122,7 @@ class Decision:
         while untried and not (stuck and queue in self._reserving):
             job = self._backlog.job(heapq.heappop(untried).job_id)
             if not self._may_try(job):
-                if job.id in self._backlog.withheld:
+                if self._backlog.is_withheld(job.id):
                     self._add_untried(self._backlog.next_not_withheld(job.id), queue)
                 continue
             if stuck:
@@ -199,7 +199,7 @@ class Decision:
         state = self._state
         if state.settings.user_max_gpus and state.held_by_user_cap(job):
             return False
-        is_free = job.user_id not in state.paused and job.id not in self._backlog.withheld
+        is_free = job.user_id not in state.paused and not self._backlog.is_withheld(job.id)
         return job.waiting_since is not None and is_free
 
     def _fit(self, job: SchedJob, reserved: ReservedRoom, borrow: bool) -> Placement | None:

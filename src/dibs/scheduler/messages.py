@@ -183,6 +183,13 @@ class Expect(Struct, frozen=True):
     until: float
 
 
+class AddDemand(Struct, frozen=True):
+    """Counts that many more jobs like this one in its queue's demand, in a copy without them."""
+
+    job: SchedJob
+    count: int
+
+
 class Remove(Struct, frozen=True):
     job_id: str
 
@@ -201,6 +208,7 @@ Change = (
     | Claim
     | RestoreReservation
     | Expect
+    | AddDemand
     | Remove
 )
 

@@ -17,17 +17,17 @@ from dibs.scheduler.reservations import Reservations
 
 
 class SchedulerState:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, slice_jobs: int | None) -> None:
         self.settings = settings
         self.allocations = Allocations(settings)
-        self.backlog = Backlog()
+        self.backlog = Backlog(slice_jobs)
         threshold = settings.starvation_threshold_minutes * 60
         self.backlog.set_rules(threshold, settings.enable_fair_share)
         self.cloud = Cloud(self.backlog)
         self.recent_use = RecentUse()
         self.reservations = Reservations(self.allocations, self.backlog)
         self.followers = Followers(self.allocations, self.backlog)
-        self.blackouts = Blackouts(self.allocations, self.backlog)
+        self.blackouts = Blackouts(self.allocations)
         self.paused: set[int] = set()  # users
         # Running jobs that have been told to stop, each with the job that it was evicted for.
         self.leaving: dict[str, str | None] = {}

@@ -18,13 +18,14 @@ def manifests(annotations=None, **spec):
 
 
 def apply(rig, edited, base=None, digest=None):
-    return rig.run(review.apply_edit, review.QueueEdit(edited, False, base), digest)
+    edit = review.QueueEdit(edited, False, base)
+    return rig.run(review.apply_edit, edit, digest and review.confirmer(rig.state, edit, digest)())
 
 
 def digest_of(rig, edited):
     state = rig.state
     tree = review.check(state, review.QueueEdit(edited, False)).tree
-    return review.review(state.queues, tree, state.scheduler.history(), state.now()).digest
+    return review.reviewer(state, tree)().digest
 
 
 def test_an_edit_keeps_what_others_added_changed_and_removed(tmp_path):
@@ -63,3 +64,11 @@ def test_a_digest_is_refused_once_the_values_or_the_victims_differ(tmp_path):
     assert rig.backend.stops == []
     apply(rig, wanted, digest=digest_of(rig, wanted))
     assert rig.backend.stops == [borrower]
+
+
+def test_an_edit_is_refused_if_the_queues_change_after_its_effect_was_confirmed(tmp_path):
+    rig, edit = Rig(tmp_path), review.QueueEdit(manifests(weight=2), False)
+    confirmed = review.confirmer(rig.state, edit, digest_of(rig, edit.manifests))()
+    apply(rig, manifests(weight=3))
+    with pytest.raises(Outdated):
+        rig.run(review.apply_edit, edit, confirmed)

@@ -107,7 +107,8 @@ async def apply_queues(request: Call, data: ManifestFile) -> Applied:
         moves = review.consequences
         effect = EffectView(review.changes, moves.start, moves.evict, review.digest)
     else:
-        application, plan, effect = await request.do(apply_edit, edit, data.expect), None, None
+        confirmed = None if data.expect is None else await queues.confirm(edit, data.expect)
+        application, plan, effect = await request.do(apply_edit, edit, confirmed), None, None
     results = [QueueResult(name, result) for name, result in application.results.items()]
     return Applied(results, application.warnings, plan, effect)
 

@@ -71,7 +71,7 @@ def _idle_seconds(state: State, job: JobRecord) -> float:
 
 def _in_the_way(state: State, jobs: list[JobRecord]) -> Iterator[JobRecord]:
     """Yields those of the jobs whose end lets a waiting job start, going by a trial of that."""
-    history, now = state.scheduler.history(_MOST_WAITING), state.now()
+    history, now = state.scheduler.short_history(_MOST_WAITING), state.now()
     trial = Scheduler.rebuilt_from(history)
     running = {each.job.id: each for each in history if isinstance(each, Occupy)}
     for job in state.running_jobs():

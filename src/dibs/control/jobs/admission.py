@@ -259,7 +259,7 @@ def _set_awaits(
 
 def _trial_decision(state: StateView, owner: User, sched_job: SchedJob) -> Preview:
     paused = state.is_paused(owner.id) and not _lifts_cancel_pause(state, owner)
-    history = state.scheduler.history(_TRIAL_BACKLOG)
+    history = state.scheduler.short_history(_TRIAL_BACKLOG)
     trial = Scheduler.rebuilt_from([*history, SetPaused(owner.id, paused), Enqueue(sched_job)])
     plan = trial.decide(state.now())
     for start in plan.starts:
@@ -273,7 +273,7 @@ def _trial_decision(state: StateView, owner: User, sched_job: SchedJob) -> Previ
     if victims := [each.job_id for each in plan.evictions if each.for_job == sched_job.id]:
         message = f"{listing(victims)} would have to be evicted first, and be given time to stop"
         reason = replace(reason, message=message)
-    return Preview((), trial.position(sched_job.id), reason)
+    return Preview((), state.scheduler.position_for(sched_job), reason)
 
 
 def _screen(

@@ -15,7 +15,6 @@ from dibs.control.state.spending import least_seconds, rate
 from dibs.model.accounting import Budget
 from dibs.model.backend_messages import Launch
 from dibs.model.job import SYSTEM, JobRecord, JobSpec
-from dibs.model.states import Status
 from dibs.model.units import MAX_DURATION_SECONDS, format_duration
 
 # Limits are reviewed this often even if no job comes or goes: a budget may renew, a worker return.
@@ -57,8 +56,7 @@ def review(state: State) -> None:
     spare = {budget: spending.spare(budget) for budget in rates}
     # A Pod keeps the limit that it starts with, so it must leave the waiting jobs their share.
     for budget in {each for job in jobs if job.spec.image for each in spending.blocking(job)}:
-        waiting = spending.unlimited(budget, Status.PENDING)
-        rates[budget] += sum(rate(job, budget.unit) for job in waiting)
+        rates[budget] += spending.rate_of_pending_unlimited(budget)
     for job in jobs:
         ran = state.clock.wall() - job.attempts[-1].started_at
         limits = {}

@@ -22,7 +22,6 @@ from dibs.model.errors import Invalid, Malformed, NotFound, Rejected, WrongState
 from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.model.states import Status
 from dibs.model.text import listing
 from dibs.model.units import format_duration
 
@@ -283,7 +282,7 @@ def _warn_of_unlimited(state: StateView, budget: Budget) -> list[str]:
     """Warns an admin of the running jobs that a new blocking budget will not stop."""
     if budget.action is not BudgetAction.BLOCK or budget.unit is not Unit.GPU_HOURS:
         return []
-    running = state.spending.unlimited(budget, Status.RUNNING)
+    running = state.spending.running_unlimited(budget)
     if not (ids := [job.id for job in running if job.spec.time_limit is None]):
         return []
     return [

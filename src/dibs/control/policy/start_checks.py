@@ -78,7 +78,8 @@ def defer(state: State, job: JobRecord) -> bool:
         if (reason := start_blocker(state, job)) is None:
             return False
         state.deferred[key] = job, reason
-        _reschedule(state, key)
+        state.reschedule_all(state.spending.pending_with(key))
+    state.reschedule(job)  # the scheduler may take it for running, which cannot wait for a slice
     return True
 
 
@@ -91,9 +92,4 @@ def review(state: State) -> None:
             state.deferred[key] = sample, reason
         else:
             del state.deferred[key]
-            _reschedule(state, key)
-
-
-def _reschedule(state: State, key: object) -> None:
-    waiting = (job for job in state.jobs.values() if job.status is Status.PENDING)
-    state.reschedule_all([job for job in waiting if start_check_key(job) == key])
+            state.reschedule_all(state.spending.pending_with(key))

@@ -1,6 +1,7 @@
 """Applying, opening, closing and deleting queues, each checked against the whole tree."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,7 +18,6 @@ from dibs.model.people import User
 from dibs.model.queue import DEFAULT_QUEUE, ROOT, Amounts, Queue, QueueState, Tree, lineage
 from dibs.model.queue_rules import QueueRuleError, check_deletion, check_tree, require_queue
 from dibs.model.resources import MEMORY, describe_amount, is_device_class
-from dibs.model.states import Status
 from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import UNIT
 from dibs.scheduler.core import Scheduler
@@ -42,7 +42,7 @@ def check_manifests(state: StateView, manifests: Manifests, only_new: bool) -> A
         changed = "unchanged" if tree[name] == before.get(name) else "changed"
         results[name] = changed if name in before else "created"
     try:
-        in_use = {job.spec.queue for job in state.jobs.values() if not job.spec.cloud}
+        in_use = set(state.newest_job_by_queue(with_cloud=False))
         check_tree(tree, in_use | state.bulk.queues())
     except QueueRuleError as refusal:
         raise _located(refusal, manifests) from None
@@ -82,7 +82,7 @@ def delete(state: State, caller: User, name: str) -> None:
 
 def check_delete(state: StateView, name: str) -> None:
     refuse_local_change(state)
-    in_use = {job.spec.queue for job in state.jobs.values()} | state.bulk.queues()
+    in_use = set(state.newest_job_by_queue(with_cloud=True)) | state.bulk.queues()
     check_deletion(state.queues, name, in_use)
     if teams := [team.name for team in state.directory.teams.values() if team.queue == name]:
         raise WrongState(
@@ -130,7 +130,8 @@ def _warnings_about(state: StateView, tree: Tree, applied: Tree) -> Iterator[str
             yield f"queue {name}: it no longer states {dropped}"
     yield from _about_teams(state, tree, applied)
     yield from _about_sums(tree, empty)
-    waiting = (job for job in state.jobs.values() if job.status is Status.PENDING)
+    samples = map(state.jobs.__getitem__, state.scheduler.one_of_each_shape())
+    waiting = sorted(samples, key=attrgetter("number"))
     for job in {(job.spec.queue, job.spec.request): job for job in waiting}.values():
         sched_job = sched_job_of(job)
         if (reason := empty.why_never(sched_job)) and not state.scheduler.why_never(sched_job):

@@ -55,7 +55,7 @@ def follow(state: State) -> None:
         unknown = {name: replace(q, state=QueueState.UNKNOWN) for name, q in state.queues.items()}
         state.scheduler.apply(SetQueues(unknown))
         return
-    newest_job = {job.spec.queue: job.id for job in state.jobs.values()}
+    newest_job = state.newest_job_by_queue(with_cloud=True)
     tree, troubles = _nearest_allowed(state.queues, source, newest_job)
     for name, trouble in troubles.items():
         if sync.troubles.get(name) != trouble:

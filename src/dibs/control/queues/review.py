@@ -2,6 +2,8 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from msgspec import Struct, json
 
@@ -24,6 +26,8 @@ from dibs.model.people import User
 from dibs.model.queue import Tree
 from dibs.scheduler.messages import Change, Enqueue, SetQueues
 from dibs.sim.what_if import Consequences, consequences_of
+
+_EFFECT_DIFFERS = "the effect now differs from what was shown, so nothing was applied"
 
 
 class QueueEdit(Struct, frozen=True):
@@ -58,12 +62,30 @@ def review(before: Tree, after: Tree, history: list[Change], now: float) -> Queu
     return QueueReview(changes, consequences, hashlib.sha256(effect).hexdigest()[:16])
 
 
-def apply_edit(state: State, caller: User, edit: QueueEdit, digest: str | None) -> Application:
-    """Applies an edit. Given the `digest` of a review, it refuses if the effect is now another."""
-    if digest is not None:
-        tree, history = check(state, edit).tree, state.scheduler.history()
-        if review(state.queues, tree, history, state.now()).digest != digest:
-            raise Outdated("the effect now differs from what was shown, so nothing was applied")
+def reviewer(state: StateView, after: Tree) -> Callable[[], QueueReview]:
+    """Returns the review of new queues as things stand now, to be worked out in a thread."""
+    return partial(review, dict(state.queues), after, state.scheduler.short_history(), state.now())
+
+
+def confirmer(state: StateView, edit: QueueEdit, digest: str) -> Callable[[], Tree]:
+    """Returns a check, for a thread, that an edit has the effect of an earlier review.
+
+    The check gives the queues for which that holds.
+    """
+    before, work_out = dict(state.queues), reviewer(state, check(state, edit).tree)
+
+    def confirm() -> Tree:
+        if work_out().digest != digest:
+            raise Outdated(_EFFECT_DIFFERS)
+        return before
+
+    return confirm
+
+
+def apply_edit(state: State, caller: User, edit: QueueEdit, confirmed: Tree | None) -> Application:
+    """Applies an edit. Given the queues that its effect was `confirmed` for, it refuses others."""
+    if confirmed is not None and confirmed != state.queues:
+        raise Outdated(_EFFECT_DIFFERS)
     return apply.apply(state, caller, _rebased(state.queues, edit), edit.only_new)
 
 

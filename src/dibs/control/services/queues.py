@@ -11,7 +11,7 @@ from dibs.control.queues import apply, cluster_sync, review
 from dibs.control.queues.apply import Application
 from dibs.control.queues.review import QueueEdit, QueueReview
 from dibs.manifests.queues import read_manifests
-from dibs.model.queue import ROOT, Queue, QueueState, children_of, lineage
+from dibs.model.queue import ROOT, Queue, QueueState, Tree, children_of, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.resources import Target
 from dibs.model.states import Status
@@ -74,14 +74,14 @@ class QueueService:
     async def try_out(self, edit: QueueEdit) -> tuple[Application, PlanReport, QueueReview]:
         """Returns what an edit would change, the next decision's plan, and the whole effect."""
         state = self._loop.state
-        application, history, now = (
-            review.check(state, edit),
-            state.scheduler.history(),
-            state.now(),
-        )
-        before, after = dict(state.queues), application.tree
-        found = await asyncio.to_thread(review.review, before, after, history, now)
-        return application, await asyncio.to_thread(plan, [*history, SetQueues(after)], now), found
+        application, now = review.check(state, edit), state.now()
+        history = [*state.scheduler.history(), SetQueues(application.tree)]
+        found = await asyncio.to_thread(review.reviewer(state, application.tree))
+        return application, await asyncio.to_thread(plan, history, now), found
+
+    async def confirm(self, edit: QueueEdit, digest: str) -> Tree:
+        """Returns the queues for which an edit has the effect of a review, or refuses."""
+        return await asyncio.to_thread(review.confirmer(self._loop.state, edit, digest))
 
     async def plan(self) -> PlanReport:
         state = self._loop.state

@@ -31,7 +31,7 @@ class Fleet:
         scheduler: Scheduler,
         workers: Records[Worker],
         gpu_health: Records[GpuHealth],
-        reschedule: Callable[[JobRecord], None],
+        reschedule: Callable[[list[JobRecord]], None],
     ) -> None:
         self._state, self._scheduler, self._nodes = state, scheduler, scheduler.nodes
         self._workers, self._gpu_health, self._reschedule = workers, gpu_health, reschedule
@@ -237,9 +237,9 @@ class Fleet:
             self._reschedule_waiting(lambda job: kind_of(job) in kinds)
 
     def _reschedule_waiting(self, is_affected: Callable[[JobRecord], object]) -> None:
-        for job in list(self._state.jobs.values()):
-            if job.status is Status.PENDING and is_affected(job):
-                self._reschedule(job)
+        waiting = (job for job in self._state.jobs.values() if job.status is Status.PENDING)
+        if affected := list(filter(is_affected, waiting)):
+            self._reschedule(affected)
 
 
 def _machine_of(worker: Worker) -> tuple[str, str | None]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from msgspec import Struct, json
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from dibs.backends.protocol import Backends
 from dibs.control.state.bulk.changes import BulkChanges
-from dibs.control.state.bulk.steps import is_large
+from dibs.control.state.bulk.steps import SLICE_JOBS, is_large
 from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.census import JobCensus
 from dibs.control.state.clock import Clock, steady_anchor
@@ -137,11 +137,11 @@ class State:
         self.settings: Settings = Settings(
             **{**self.kept_defaults, **configured, **self.stored_settings}
         )
-        self.scheduler = Scheduler(self.settings)
+        self.scheduler = Scheduler(self.settings, 2 * SLICE_JOBS)
         self.scheduler.apply(messages.SetQueues(self.queues))
         self.bulk.attach(self.scheduler)
         self.jobs: dict[str, JobRecord] = {}  # the unfinished ones
-        self.fleet = Fleet(self, self.scheduler, self.workers, self.gpu_health, self.reschedule)
+        self.fleet = Fleet(self, self.scheduler, self.workers, self.gpu_health, self.reschedule_all)
         self.queue_sync = QueueSync()
         self.gpu_findings = GpuFindings()
         self.next_notice_end = -math.inf  # when an evicted job with a terminal is due its stop
@@ -268,6 +268,18 @@ class State:
         if uncommitted := self.changes.payloads.get(job.payload_digest):
             return json.decode(uncommitted, type=Payload)
         return self.store.payload(job.payload_digest)
+
+    def newest_job_by_queue(self, with_cloud: bool) -> dict[str, str]:
+        """Returns the id of a late unfinished job of each queue that has any, as of this turn."""
+
+        found: list[JobRecord] = []
+        for kind, jobs in self.census.kinds.items():
+            still = (j for j in reversed(jobs.values()) if j.id in self.jobs)
+            found += islice((job for job in still if job.spec.queue == kind.queue), 1)
+        touched = chain(self.changes.new_jobs.values(), self.changes.changed_jobs.values())
+        found += (job for job in touched if job.id in self.jobs)
+        found.sort(key=lambda job: job.number)
+        return {job.spec.queue: job.id for job in found if with_cloud or not job.spec.cloud}
 
     def running_jobs(self) -> list[JobRecord]:
         return [self.jobs[job_id] for job_id in self.scheduler.running]

@@ -2,8 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain
+
+from msgspec import Struct
 
 from dibs.control.state.records import Records
+from dibs.control.state.sched_jobs import start_check_key
 from dibs.control.state.view import StateView
 from dibs.model.accounting import Budget, BudgetAction, BudgetScope, Unit, Usage
 from dibs.model.cloud import ASSUMED_SECONDS
@@ -18,13 +22,22 @@ _ROUNDING = 1e-5
 _LEAST_SHARES = 10
 
 
+class _AlikeJobs(Struct):
+    """Pending jobs that each count the same in any budget."""
+
+    key: tuple[object, ...]
+    jobs: dict[str, JobRecord]
+    estimates: list[tuple[Budget, float, float]]  # what each counts for, and how much by its limit
+
+
 class Spending:
     def __init__(self, state: StateView, reader: Reader, changes: Callable[[], Changes]) -> None:
         self._state, self._changes = state, changes
         self.budgets = Records("budget", Budget, reader, changes)
         self._by_holder = self._index()
         self._ended: dict[Budget, tuple[float, float]] = {}  # a period's start, and its use
-        self._estimates: dict[str, list[tuple[Budget, float, float]]] = {}  # of each pending job
+        self._alike: dict[tuple[object, ...], _AlikeJobs] = {}
+        self._alike_of: dict[str, _AlikeJobs] = {}  # of each pending job
         self._pending: defaultdict[Budget, float] = defaultdict(float)
         self._promised: defaultdict[Budget, float] = defaultdict(float)  # of that, by time limits
         self.limited: dict[str, JobRecord] = {}  # running, with a time limit from a budget
@@ -57,30 +70,43 @@ class Spending:
             self.limited[job.id] = job
         else:
             self.limited.pop(job.id, None)
-        if not self.budgets:
-            return
         self.forget(job)
         if job.status is Status.PENDING:
-            estimates = self._estimates[job.id] = []
-            for budget in self.covering(job):
-                amount = estimate(job, budget)
-                promised = amount if job.spec.own_time_limit else 0.0
-                estimates.append((budget, amount, promised))
-                self._pending[budget] += amount
-                self._promised[budget] += promised
+            key = start_check_key(job), job.user, job.spec.cloud and _runs_left(job)
+            if (alike := self._alike.get(key)) is None:
+                alike = self._alike[key] = _AlikeJobs(key, {}, self._estimates_for(job))
+            alike.jobs[job.id], self._alike_of[job.id] = job, alike
+            self._count(alike, +1)
 
     def forget(self, job: JobRecord) -> None:
-        for budget, amount, promised in self._estimates.pop(job.id, ()):
-            self._pending[budget] -= amount
-            self._promised[budget] -= promised
+        if alike := self._alike_of.pop(job.id, None):
+            del alike.jobs[job.id]
+            self._count(alike, -1)
+            if not alike.jobs:
+                del self._alike[alike.key]
 
     def recount(self) -> None:
         """Counts every job afresh. Call when a budget has changed."""
-        self._by_holder = self._index()
-        for known in (self._ended, self._estimates, self._pending, self._promised):
+        self._by_holder, self.next_review = self._index(), 0.0
+        for known in (self._ended, self._pending, self._promised):
             known.clear()
-        for job in self._state.jobs.values():
-            self.track(job)
+        for alike in self._alike.values():
+            alike.estimates = self._estimates_for(next(iter(alike.jobs.values())))
+            self._count(alike, len(alike.jobs))
+
+    def pending_with(self, start_check: object) -> list[JobRecord]:
+        """Returns the pending jobs that have that `start_check_key`."""
+        found = (alike.jobs.values() for key, alike in self._alike.items() if key[0] == start_check)
+        return list(chain.from_iterable(found))
+
+    def _estimates_for(self, job: JobRecord) -> list[tuple[Budget, float, float]]:
+        amounts = ((budget, estimate(job, budget)) for budget in self.covering(job))
+        return [(budget, n, n if job.spec.own_time_limit else 0.0) for budget, n in amounts]
+
+    def _count(self, alike: _AlikeJobs, jobs: int) -> None:
+        for budget, amount, promised in alike.estimates:
+            self._pending[budget] += amount * jobs
+            self._promised[budget] += promised * jobs
 
     def add_first(self, budget: Budget) -> None:
         """Stores a budget of a user who has no jobs yet, so that nothing needs counting afresh."""
@@ -148,19 +174,23 @@ class Spending:
             return False
         return all(map(state.can_retime, live_refs(job, attempt)))
 
-    def unlimited(self, budget: Budget, status: Status) -> list[JobRecord]:
-        """Returns a budget's jobs in that state that have no time limit of their own."""
-        state = self._state
-        ids = state.scheduler.running if status is Status.RUNNING else self._estimates
-        jobs = (job for job in map(state.jobs.get, ids) if job and job.status is status)
-        return [j for j in jobs if _is_for(budget, j) and j.spec.gpus and not j.spec.own_time_limit]
+    def running_unlimited(self, budget: Budget) -> list[JobRecord]:
+        """Returns a budget's running jobs that have no time limit of their own."""
+        jobs = (job for job in self._state.running_jobs() if job.status is Status.RUNNING)
+        return [job for job in jobs if _is_unlimited_under(budget, job)]
+
+    def rate_of_pending_unlimited(self, budget: Budget) -> float:
+        """Returns how fast a budget's pending jobs with no time limit of their own would use it."""
+        kinds = ((next(iter(each.jobs.values())), len(each.jobs)) for each in self._alike.values())
+        return sum(rate(j, budget.unit) * n for j, n in kinds if _is_unlimited_under(budget, j))
 
     def pending(self, budget: Budget) -> float:
         return max(0.0, self._pending[budget]) + self._state.bulk.reserved(budget.id)
 
     def estimates_of(self, job: JobRecord) -> list[tuple[Budget, float]]:
         """Returns what a pending job counts for in each budget."""
-        return [(budget, amount) for budget, amount, _ in self._estimates.get(job.id, ())]
+        alike = self._alike_of.get(job.id)
+        return [(budget, amount) for budget, amount, _ in alike.estimates] if alike else []
 
     def left(self, budget: Budget) -> float:
         return self.spare(budget) - self.pending(budget)
@@ -181,9 +211,7 @@ class Spending:
 
 def estimate(job: JobRecord, budget: Budget) -> float:
     """Returns what a job counts for before it starts. A cloud job counts every possible run."""
-    runs = 1
-    if job.spec.cloud:
-        runs += job.spec.retries - sum(attempt.outcome in FAILURES for attempt in job.attempts)
+    runs = _runs_left(job) if job.spec.cloud else 1
     return rate(job, budget.unit) * (job.spec.own_time_limit or least_seconds(job, budget)) * runs
 
 
@@ -204,6 +232,14 @@ def rate(job: JobRecord, unit: Unit) -> float:
     if unit is Unit.GPU_HOURS:
         return job.gpus / 3600
     return spec.cloud.gpus * spec.cloud.usd_per_gpu_second if spec.cloud else 0.0
+
+
+def _runs_left(job: JobRecord) -> int:
+    return 1 + job.spec.retries - sum(attempt.outcome in FAILURES for attempt in job.attempts)
+
+
+def _is_unlimited_under(budget: Budget, job: JobRecord) -> bool:
+    return _is_for(budget, job) and bool(job.spec.gpus) and not job.spec.own_time_limit
 
 
 def _is_for(budget: Budget, whose: JobRecord | Usage) -> bool:

@@ -79,9 +79,9 @@ class QuotaTree:
         self._undivided = {(parent, resource) for parent in parents for resource in resources}
         self._division_of = {key: shares.Division(*key, self.mode) for key in self._undivided}
 
-    def add_demand(self, queue: str, amounts: Amounts, sign: int) -> None:
+    def add_demand(self, queue: str, amounts: Amounts, times: int) -> None:
         for resource, amount in amounts.items():
-            more = sign * amount
+            more = times * amount
             for usage in self.by_name[queue].lineage[:-1]:
                 before = usage.demand[resource]
                 usage.demand[resource] = after = before + more
