@@ -100,7 +100,7 @@ class Backlog:
         # All jobs in order: a list for each user under fair share, and else one list. Decisions do
         # not read these, so a job is added only when someone asks, and most have started by then.
         self._listings: defaultdict[int, SortedList[RankKey]] = defaultdict(SortedList)
-        self._unlisted: set[str] = set()
+        self._unlisted: dict[str, None] = {}  # in order, which makes them quick to sort
         self._lines: dict[str, dict[Shape, Line]] = {}  # by queue
         self._heads: dict[str, list[RankKey]] = {}
         self._least_needs: dict[str, LeastNeeds] = {}
@@ -236,7 +236,7 @@ class Backlog:
     def add(self, job: SchedJob) -> None:
         rank, next_boost = self._boosted(job)
         key, line = RankKey(-rank, 0, job.order, job.id), None
-        self._unlisted.add(job.id)
+        self._unlisted[job.id] = None
         if self._fair and rank > job.priority:
             self._boosted_of.setdefault(job.user_id, {})[job.id] = None
         if job.waiting_since is not None:
@@ -267,7 +267,7 @@ class Backlog:
         entry = self._entries.pop(job_id)
         job, key, line = entry.job, entry.rank_key, entry.line
         if job_id in self._unlisted:
-            self._unlisted.remove(job_id)
+            del self._unlisted[job_id]
         else:
             self._listings[entry.listing].remove(key)
         if boosted := self._boosted_of.get(job.user_id):

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any, Protocol
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dibs.model.node import Node
 from dibs.model.queue import Amounts
@@ -30,7 +29,6 @@ from dibs.scheduler.state import SchedulerState
 from dibs.scheduler.upkeep import Upkeep
 
 _FRESH_SECONDS = 1.0  # of a reason that counts down to a blackout
-_MOST_REQUESTS = 10_000
 
 
 class QueueNumbers(Struct, frozen=True):
@@ -81,8 +79,7 @@ class Scheduler:
         self._allocations, self._backlog = self._state.allocations, self._state.backlog
         self._blackouts = self._state.blackouts
         self._capped_queues = CappedQueues(self._state)
-        self._upkeep = Upkeep(self._state, lambda job: self.apply(messages.Enqueue(job)))
-        self._requests: dict[Request, Request] = {}
+        self._upkeep = Upkeep(self._state)
         self._reasons: dict[object, Reason] = {}
         self._decided_at = self._explained_at = -math.inf
         # The marks of the last decision, while it has left nothing to do and only new jobs came.
@@ -154,28 +151,21 @@ class Scheduler:
         at_rest, self._at_rest = self._at_rest, None
         match change:
             case messages.Enqueue(job):
-                expected_until = state.followers.until.get(job.id)
-                if not self._forget(job.id, still_waits=job.waiting_since is not None):
+                is_new = job.id not in self._backlog and not state.is_running(job.id)
+                state.enqueue(job)
+                if is_new:
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
-                if self._blackouts.all or job.request.off_limits:
-                    job = self._blackouts.mark(job)
-                job = self._with_known_request(job)
-                self._backlog.add(job)
-                wants_room = job.waiting_since is not None and not job.in_cloud
-                allocations.set_demand(job.id, job if wants_room else None)
-                if expected_until is not None and job.waiting_since is None:
-                    state.followers.expect(job.id, expected_until)
             case messages.Expect(job_id, until):
                 if self._backlog.job(job_id).waiting_since is None:
                     state.followers.expect(job_id, until)
             case messages.Remove(job_id):
-                self._forget(job_id)
+                state.forget(job_id)
                 allocations.set_demand(job_id, None)
             case messages.Occupy(job) if job.in_cloud:
-                self._forget(job.id)
+                state.forget(job.id)
                 state.cloud.running[job.id] = change
             case messages.Occupy(job, placement, started_at, leaving, evicted_for):
-                self._forget(job.id)
+                state.forget(job.id)
                 allocations.add(allocations.allocation_for(job, placement, started_at))
                 allocations.set_demand(job.id, None if leaving and not evicted_for else job)
                 if leaving:
@@ -371,39 +361,8 @@ class Scheduler:
         """Returns a history that decides alike until many jobs have ended, however many wait."""
         return copies.short_history(self._state, self._upkeep.undrained.values(), most_waiting)
 
-    def _with_known_request(self, job: SchedJob) -> SchedJob:
-        """Returns the job with the one copy of its request, by which caches are quick to search."""
-        if len(self._requests) > _MOST_REQUESTS:
-            self._requests.clear()
-        known = self._requests.setdefault(job.request, job.request)
-        return job if known is job.request else replace(job, request=known)
-
     def _marks(self) -> tuple[int, int]:
         return self._backlog.changes, self._allocations.quota_tree.divisions
-
-    def _forget(self, job_id: str, still_waits: bool = False) -> bool:
-        """Removes a job, waiting or running. Returns False if it was not known."""
-        state = self._state
-        if self._blackouts.all:
-            self._blackouts.cancel_timer(job_id)
-        if job_id in self._backlog:
-            self._backlog.stale.pop(job_id, None)
-            state.reservations.forget(self._backlog.remove(job_id))
-            state.promises.pop(job_id, None)
-            state.followers.until.pop(job_id, None)
-            if not still_waits:
-                state.claimants.pop(job_id, None)
-        elif job_id in state.cloud.running:
-            del state.cloud.running[job_id]
-        elif allocation := self._allocations.by_job.get(job_id):
-            self._allocations.remove(allocation)
-            state.leaving.pop(job_id, None)
-            for node in allocation.by_node:
-                self._allocations.note_departure(node)
-                state.reservations.reconsider(node)
-        else:
-            return False
-        return True
 
 
 def _numbers(usage: QueueUsage) -> QueueNumbers:

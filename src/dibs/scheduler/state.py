@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 
+from msgspec.structs import replace
+
+from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT
 from dibs.scheduler.allocations import Allocation, Allocations
@@ -14,6 +17,8 @@ from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.followers import Followers
 from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.reservations import Reservations
+
+_MOST_REQUESTS = 10_000
 
 
 class SchedulerState:
@@ -36,6 +41,47 @@ class SchedulerState:
         self.claimants: dict[str, Placement | None] = {}
         # Waiting jobs whose room is not empty yet.
         self.promises: dict[str, Placement] = {}
+        self._requests: dict[Request, Request] = {}
+
+    def is_running(self, job_id: str) -> bool:
+        return job_id in self.allocations.by_job or job_id in self.cloud.running
+
+    def enqueue(self, job: SchedJob) -> None:
+        """Makes a job wait, whether it was new, waiting or running."""
+        expected_until = self.followers.until.get(job.id)
+        self.forget(job.id, still_waits=job.waiting_since is not None)
+        if self.blackouts.all or job.request.off_limits:
+            job = self.blackouts.mark(job)
+        # Caches find a request at once if it is the same object, and else compare every field.
+        if len(self._requests) > _MOST_REQUESTS:
+            self._requests.clear()
+        if (known := self._requests.setdefault(job.request, job.request)) is not job.request:
+            job = replace(job, request=known)
+        self.backlog.add(job)
+        wants_room = job.waiting_since is not None and not job.in_cloud
+        self.allocations.set_demand(job.id, job if wants_room else None)
+        if expected_until is not None and job.waiting_since is None:
+            self.followers.expect(job.id, expected_until)
+
+    def forget(self, job_id: str, still_waits: bool = False) -> None:
+        """Removes a job, waiting or running, but for its demand."""
+        if self.blackouts.all:
+            self.blackouts.cancel_timer(job_id)
+        if job_id in self.backlog:
+            self.backlog.stale.pop(job_id, None)
+            self.reservations.forget(self.backlog.remove(job_id))
+            self.promises.pop(job_id, None)
+            self.followers.until.pop(job_id, None)
+            if not still_waits:
+                self.claimants.pop(job_id, None)
+        elif job_id in self.cloud.running:
+            del self.cloud.running[job_id]
+        elif allocation := self.allocations.by_job.get(job_id):
+            self.allocations.remove(allocation)
+            self.leaving.pop(job_id, None)
+            for node in allocation.by_node:
+                self.allocations.note_departure(node)
+                self.reservations.reconsider(node)
 
     def shielded_until(self, allocation: Allocation) -> float:
         """Returns when a job will have run long enough to be evicted."""

@@ -4,16 +4,14 @@ A change can touch every waiting job. Those that are yet to be looked at are "st
 start, so the work can be spread over several decisions.
 """
 
-from collections.abc import Callable
-
 from dibs.model.node import Node
-from dibs.scheduler.messages import Blackout, SchedJob
+from dibs.scheduler.messages import Blackout
 from dibs.scheduler.state import SchedulerState
 
 
 class Upkeep:
-    def __init__(self, state: SchedulerState, enqueue: Callable[[SchedJob], None]) -> None:
-        self._state, self._enqueue = state, enqueue
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
         self._backlog, self._blackouts = state.backlog, state.blackouts
         self.nodes: dict[str, Node] = {}  # as drains leave them
         self.undrained: dict[str, Node] = {}
@@ -59,7 +57,7 @@ class Upkeep:
             if self._blackouts.mark(job) is job:
                 self._backlog.rank_again(job.id)
             else:
-                self._enqueue(job)
+                self._state.enqueue(job)
 
     def _publish(self, node: Node) -> None:
         self.nodes[node.name] = node
