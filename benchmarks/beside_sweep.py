@@ -65,7 +65,8 @@ def operations(server: Server, size: int) -> Iterator[Operation]:
     yield step("closing a queue", "POST", "/queues/q/close")
     yield step("deleting a queue", "DELETE", "/queues/q")
     yield settings("a new quota_mode", quota_mode="proportion")
-    yield step("a new approval rule", "POST", "/approval-rules", RULE)
+    rule = {"name": "dear", "condition": "cost_exceeds", "threshold": 100}
+    yield step("a new approval rule", "POST", "/approval-rules", rule)
 
     yield step("a new budget", "POST", "/budgets", {"user": "ada", "gpu_hours": 10 * size})
     yield step("a lower budget", "POST", "/budgets", {"user": "ada", "gpu_hours": 0.5})
@@ -91,31 +92,25 @@ def operations(server: Server, size: int) -> Iterator[Operation]:
     yield "    and the boosts as they come back", partial(time.sleep, 7)
 
 
-RULE = {"name": "dear", "condition": "cost_exceeds", "threshold": 100}
-
-
 def main(size: int) -> int:
     figures = []
     with private_server("a100:1") as server, ThreadPoolExecutor(1) as thread:
         other = Connection([personal_endpoint(Home(server.env["DIBS_HOME"]))], print, False)
         meter = ServerMeter(server.pid)
         for name, operation in operations(server, size):
-            done, longest, most_cpu = thread.submit(operation), 0.0, 0.0
+            done, longest = thread.submit(operation), 0.0
             since, used = time.monotonic(), meter.seconds()
             while True:
-                asked, before = time.perf_counter(), meter.seconds()
+                asked = time.perf_counter()
                 other.get(f"{API}/me")
                 longest = max(longest, time.perf_counter() - asked)
-                most_cpu = max(most_cpu, meter.seconds() - before)
                 time.sleep(0.01)
                 if (lasted := time.monotonic() - since) > QUIET_SECONDS:
                     if done.done() and meter.seconds() - used < QUIET_SHARE * lasted:
                         break
                     since, used = time.monotonic(), meter.seconds()
             done.result()
-            label = f"{name} ({most_cpu * 1000:.0f} ms of CPU)"
-            figures.append(Figure(label, longest * 1000, "ms", TARGET_MS))
-            print(figures[-1], file=sys.stderr)  # DBG
+            figures.append(Figure(name, longest * 1000, "ms", TARGET_MS))
         server.connection.call("POST", f"{API}/cancel", {"all": True, "all_users": True})
     print(f"A sweep of {size:,} jobs")
     return report(figures)

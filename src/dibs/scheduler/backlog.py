@@ -20,7 +20,7 @@ BOOST_CEILING = 30
 
 # Looking for a short job to backfill with stops after this many different time limits.
 _MOST_LIMITS_TRIED = 50
-_MOST_STALE_BOOSTS = 1000
+_MOST_OUTDATED_BOOSTS = 1000
 _EVERYONE = -1  # in place of a user, for the one listing that there is without fair share
 # The lines of cloud jobs, whatever their queue, are kept under this name, which no queue can have.
 CLOUD_LINES = ""
@@ -226,11 +226,14 @@ class Backlog:
         return self._with_standing(min(found)) if found else None
 
     def next_boost(self) -> float:
+        dropped = 0
         while self._boosts:
             due, job_id = self._boosts[0]
             if (entry := self._entries.get(job_id)) and entry.next_boost == due:
                 return due
             heapq.heappop(self._boosts)
+            if (dropped := dropped + 1) > _MOST_OUTDATED_BOOSTS + len(self._entries) // 10:
+                self._renew_boosts()  # which is quicker than dropping a whole sweep's one by one
         return math.inf
 
     def add(self, job: SchedJob) -> None:
@@ -257,11 +260,8 @@ class Backlog:
         self._entries[job.id] = _Entry(job, key, next_boost, line, self._listing_of(job))
         if next_boost is not None:
             heapq.heappush(self._boosts, (next_boost, job.id))
-            if len(self._boosts) > 2 * len(self._entries) + _MOST_STALE_BOOSTS:
-                entries = self._entries.items()
-                self._boosts = sorted(
-                    (e.next_boost, job_id) for job_id, e in entries if e.next_boost is not None
-                )
+            if len(self._boosts) > 2 * len(self._entries) + _MOST_OUTDATED_BOOSTS:
+                self._renew_boosts()
 
     def remove(self, job_id: str) -> SchedJob:
         entry = self._entries.pop(job_id)
@@ -365,6 +365,11 @@ class Backlog:
         if job.waiting_since is None:
             return math.inf
         return job.waiting_since + self._threshold - job.waited
+
+    def _renew_boosts(self) -> None:
+        entries = self._entries.items()
+        self._boosts = [(e.next_boost, each) for each, e in entries if e.next_boost is not None]
+        heapq.heapify(self._boosts)
 
     def _leaders(self, about: int) -> dict[str, None]:
         """Returns about that many jobs: the first of every line, which decisions look at."""

@@ -137,7 +137,7 @@ class State:
         self.settings: Settings = Settings(
             **{**self.kept_defaults, **configured, **self.stored_settings}
         )
-        self.scheduler = Scheduler(self.settings, 2 * SLICE_JOBS)
+        self.scheduler = Scheduler(self.settings, SLICE_JOBS)
         self.scheduler.apply(messages.SetQueues(self.queues))
         self.bulk.attach(self.scheduler)
         self.jobs: dict[str, JobRecord] = {}  # the unfinished ones
