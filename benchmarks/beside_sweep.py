@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 from harness import Figure, Server, ServerMeter, private_server, report
@@ -94,7 +95,9 @@ def operations(server: Server, size: int) -> Iterator[Operation]:
 
 def main(size: int) -> int:
     figures = []
-    with private_server("a100:1") as server, ThreadPoolExecutor(1) as thread:
+    with private_server("a100:1") as server, ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+        everything = {"all": True, "all_users": True}
+        stack.callback(server.connection.call, "POST", f"{API}/cancel", everything)
         other = Connection([personal_endpoint(Home(server.env["DIBS_HOME"]))], print, False)
         meter = ServerMeter(server.pid)
         for name, operation in operations(server, size):
@@ -111,7 +114,6 @@ def main(size: int) -> int:
                     since, used = time.monotonic(), meter.seconds()
             done.result()
             figures.append(Figure(name, longest * 1000, "ms", TARGET_MS))
-        server.connection.call("POST", f"{API}/cancel", {"all": True, "all_users": True})
     print(f"A sweep of {size:,} jobs")
     return report(figures)
 
