@@ -226,7 +226,7 @@ def _show(state: StateView, step: _Step, queue: str) -> ImportedUser:
             if getattr(before, field) != getattr(user, field)
         ]
     if user.lost_link:
-        notes.append(f"their Unix account {user.lost_link.cause}: see `dibs user relink`")
+        notes += users.explain_lost_link(user)
     if user.id == OWNER_ID or user.disabled:
         notes.append("stays disabled" if user.disabled else "runs the server, and stays as it is")
     is_same = user == before and not step.budgets
