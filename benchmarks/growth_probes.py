@@ -143,7 +143,11 @@ GOES_THROUGH = {
         **_ALL_OF_THE_DATABASE,
     },
     "environment": {},
-    "queues": {r"MANIFEST": "reads each of them", **_START},
+    "queues": {
+        "MANIFEST": "reads each of them",
+        r"^(POST|DELETE) /api/v1/queues|queue (close|open|create|delete)": "shares all anew",
+        **_START,
+    },
     "users": {r"ROSTER": "reads each of them", **_START},
     "nodes": _START,
     "log": {"--grep": "searches it"},

@@ -293,7 +293,11 @@ def not_retried(table: Table) -> list[ColumnElement[bool]]:
 
 
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
-    conditions = _equal(jobs, user_id=wanted.user_id, user_name=wanted.user, queue=wanted.queue)
+    conditions = _equal(jobs, user_name=wanted.user, queue=wanted.queue)
+    if wanted.user_id is not None:
+        # Adding 0 makes SQLite go by the time of the end, and not through all of the user's jobs.
+        owner = jobs.c.user_id if wanted.ended_before is None else jobs.c.user_id + 0
+        conditions.append(owner == wanted.user_id)
     conditions += _equal(jobs, provider=wanted.provider, group_id=wanted.group_id)
     if wanted.latest:
         conditions += not_retried(jobs)

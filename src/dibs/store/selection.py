@@ -1,6 +1,6 @@
-"""Reads the ended jobs of a selection, for listings of many thousands."""
+"""Reads the jobs of a selection, for listings of many thousands."""
 
-from sqlalchemy import or_, select, tuple_
+from sqlalchemy import ColumnElement, or_, select, tuple_
 
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.selection import JobSelection
@@ -24,12 +24,22 @@ def ended_jobs(
     if selection.names:
         query = query.where(jobs.c.name.in_(sorted(selection.names)))
     if selection.numbers:
-        whole = [each.number for each in selection.numbers if each.array_index is None]
-        indexed = [tuple(each) for each in selection.numbers if each.array_index is not None]
-        in_arrays = jobs.c.group_number.in_({number for number, _ in indexed})
-        at_index = in_arrays & tuple_(jobs.c.group_number, jobs.c.array_index).in_(indexed)
-        query = query.where(or_(jobs.c.number.in_(whole), jobs.c.group_number.in_(whole), at_index))
+        query = query.where(_has_number(selection))
     among = JobFilter(statuses=None if selection.numbers else ENDED, within=within)
     return reader.numbered(
         reader.narrowed(query.order_by(order).limit(most), among).scalars().all()
     )
+
+
+def ids_by_number(reader: Reader, selection: JobSelection) -> list[str]:
+    """Returns the ids of the unfinished jobs that a selection's numbers name."""
+    query = select(jobs.c.id).where(_has_number(selection), jobs.c.completed_at.is_(None))
+    return list(reader.narrowed(query.where(jobs.c.number + 0 > selection.after)).scalars())
+
+
+def _has_number(selection: JobSelection) -> ColumnElement[bool]:
+    whole = [each.number for each in selection.numbers if each.array_index is None]
+    indexed = [tuple(each) for each in selection.numbers if each.array_index is not None]
+    in_arrays = jobs.c.group_number.in_({number for number, _ in indexed})
+    at_index = in_arrays & tuple_(jobs.c.group_number, jobs.c.array_index).in_(indexed)
+    return or_(jobs.c.number.in_(whole), jobs.c.group_number.in_(whole), at_index)

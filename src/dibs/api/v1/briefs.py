@@ -49,7 +49,9 @@ async def list_briefs(
         after=min(max(after, 0), 2**62),
     )
     await request.queries.nudge_forecast()
-    jobs, within = await request.ask(selections.unfinished_in, selection, _PAGE_ROWS)
+    jobs, within = await request.ask(
+        selections.unfinished_in, request.queries, selection, _PAGE_ROWS
+    )
     jobs = await selections.with_ended(request.queries, jobs, selection, within, _PAGE_ROWS)
     briefs = await map_paced(BriefMaker(request, details).brief, jobs)
     return Briefs(briefs, jobs[-1].number if len(jobs) == _PAGE_ROWS else None, unknown)

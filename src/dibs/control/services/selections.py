@@ -14,7 +14,7 @@ from dibs.model.job import GROUP_PREFIX, JobRecord
 from dibs.model.job_numbers import Numbered
 from dibs.model.people import User
 from dibs.model.selection import JobSelection
-from dibs.store.selection import ended_jobs
+from dibs.store.selection import ended_jobs, ids_by_number
 
 _BY_NUMBER = attrgetter("number")
 
@@ -30,7 +30,7 @@ def ids_of_users(
 
 
 async def unfinished_in(
-    state: StateView, caller: User, selection: JobSelection, most: int
+    state: StateView, caller: User, queries: Queries, selection: JobSelection, most: int
 ) -> tuple[list[JobRecord], tuple[int, str | None] | None]:
     """Returns the first unfinished jobs of a selection, and whose jobs the caller may see."""
     settings, within = state.settings, visibility_scope(caller, state.settings)
@@ -39,7 +39,11 @@ async def unfinished_in(
         is_selected = selection.takes(job) and not job.ended
         return is_selected and (within is None or may_see(caller, job, settings))
 
-    jobs = sorted(state.jobs.values(), key=_BY_NUMBER)  # they are in order already, or nearly
+    candidates: Iterable[JobRecord] = state.jobs.values()
+    if selection.numbers:  # tools ask for their own few jobs again and again
+        ids = await queries.read(lambda reader: ids_by_number(reader, selection))
+        candidates = filter(None, map(state.jobs.get, ids))
+    jobs = sorted(candidates, key=_BY_NUMBER)  # they are in order already, or nearly
     del jobs[: bisect_right(jobs, selection.after, key=_BY_NUMBER)]
     return await filter_paced(takes, jobs, most), within
 
