@@ -37,9 +37,9 @@ class Case:
         self.wait(0.5)
         return asking.result()
 
-    def submit(self, seconds, code=0, **options):
+    def submit(self, seconds, code=0, traits=(), **options):
         options = {"queue": "a", "target": "worker", "cwd": "/", "grace": 1} | options
-        job = Submission(command=["job", str(seconds), str(code)], **options)
+        job = Submission(command=["job", str(seconds), str(code), *traits], **options)
         jobs = self.ask(lambda service: service.submissions.submit(self.owner, job, None)).result
         for each in jobs:
             self.world.judge.acknowledged(each.id)

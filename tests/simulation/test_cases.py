@@ -11,6 +11,7 @@ from dibs.control.nodes import worker_admin
 from dibs.model.errors import Unavailable
 from dibs.node.runner import Runner
 from tests.simulation.errors import Injected
+from tests.simulation.features.trees import SNAPSHOT_SENT, Trees
 from tests.simulation.timeline import Violation
 
 
@@ -207,3 +208,21 @@ def test_a_large_sweep_that_failed_writes_keep_overtaking_is_told_to_try_again(p
         return case.submit(1)
 
     assert play(script) == ["completed"]
+
+
+def test_a_job_returns_to_its_files_on_an_ephemeral_worker_that_another_job_took_first(play):
+    def script(case):
+        case.world.features = [Trees(case.world)]
+        case.w2._persistent = False
+        case.world.crash(case.w2, "to start again as an ephemeral worker")
+        case.wait(9)
+        snapshot = {"snapshot_of": "/work", "snapshot_sent": SNAPSHOT_SENT, "cwd": "/copy"}
+        job = case.submit(11, traits=["writes"], gpus=2, node=["w2"], **snapshot)
+        other = case.submit(3, gpus=2, node=["w2"], priority=40, no_preempt=True)
+        case.wait(1)
+        case.requeue(job)
+        case.wait(8)
+        assert (case.job(other).status, case.job(job).status) == ("completed", "running")
+        return job
+
+    assert play(script) == ["requeued", "completed"]

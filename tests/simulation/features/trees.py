@@ -6,7 +6,7 @@ from collections import defaultdict
 from dibs.control.jobs import results
 from tests.simulation.features.feature import Feature
 
-_SENT = {"digest": "0" * 64, "original": "/work", "copy": "/copy", "left_out": ""}
+SNAPSHOT_SENT = {"digest": "0" * 64, "original": "/work", "copy": "/copy", "left_out": ""}
 # Long enough for every job that can end without a discard to have ended.
 _PATIENCE_SECONDS = 15
 
@@ -21,7 +21,7 @@ class Trees(Feature):
 
     def shape(self, options):
         if self._chance.random() < 0.8:
-            options |= {"snapshot_of": "/work", "snapshot_sent": _SENT, "cwd": "/copy"}
+            options |= {"snapshot_of": "/work", "snapshot_sent": SNAPSHOT_SENT, "cwd": "/copy"}
             options["command"] += ["writes"] if self._chance.random() < 0.7 else []
             options["command"][2] = self._chance.choice("001")
 

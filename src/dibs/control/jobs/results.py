@@ -130,7 +130,7 @@ def review_worker(state: State, worker_id: str) -> None:
     waiting = [job for line in lines for job in _waiting_for(state, line)]
     if any(worker.name in state.trees.nodes_for(job) for job in waiting):
         state.fleet.store(replace(worker, spent=False))
-    else:
+    elif not lines:
         lost_workers.retire_if_done(state, worker.name)
 
 

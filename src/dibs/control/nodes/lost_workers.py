@@ -67,8 +67,9 @@ def retire_if_done(state: State, name: str) -> None:
     if worker and (worker.spent or worker.removed) and not state.scheduler.jobs_on(name):
         connected = state.backends.workers.presence(worker.id).connected
         # An ephemeral worker stays for as long as it has files that somebody may want.
-        if worker.removed or (connected and not state.trees.kept_on(worker.id)):
-            state.trees.unsettled.update(tree.line for tree in state.trees.kept_on(worker.id))
+        lines = {tree.line for tree in state.trees.kept_on(worker.id)}
+        state.trees.unsettled |= lines  # a job may await those files, and so this worker
+        if worker.removed or (connected and not lines):
             state.fleet.forget(worker, tombstone=bool(worker.node) and not connected)
             why = "its job is done, and it is not --persistent"
             dismissal = Dismissed(REMOVED if worker.removed else why)
