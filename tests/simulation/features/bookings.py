@@ -4,6 +4,8 @@ from dibs.model.submission import Submission
 from tests.simulation.features.feature import Feature
 from tests.simulation.windows import BOOKING_OVERRUN_SECONDS
 
+_LONGEST = 4  # seconds
+
 
 class Bookings(Feature):
     def __init__(self, world):
@@ -47,21 +49,24 @@ class Bookings(Feature):
             self._fail(f"{replica.job.id} was started though it runs into {booked['job_id']}")
 
     def _check_due(self, booked):
-        """Once its time has come, a booking waits only for jobs that are being stopped."""
+        """Once its time has come, a booking waits only for jobs that are about to end."""
         running = self._judge.running()
         for replica in running:
             is_in_way = "amount" not in booked and _cards(booked).intersection(replica.uuids)
             if is_in_way and not (replica.stopping or replica.job.asked("time_limit")):
                 self._fail(f"{replica.job.id} keeps the cards of {booked['job_id']}, which is due")
-        in_way = (r for r in running if r.stopping or _cards(booked).intersection(r.uuids))
-        if not (any(in_way) or self._judge.may_be_cancelled):  # a cancel pauses its user's starts
+        ending = (r for r in running if r.stopping or (r.job.asked("time_limit") or 99) <= _LONGEST)
+        in_way = [*ending, *(r for r in running if _cards(booked).intersection(r.uuids))]
+        if not (in_way or self._judge.may_be_cancelled):  # a cancel pauses its user's starts
             self._fail(f"the booking {booked['job_id']} is due, and was not started")
 
     async def _book(self):
         chance, key = self._chance, self._world.token_hex(3)
         options = {"gpus": chance.choice((1, 2, 2, 0.5)), "queue": chance.choice("ab")}
         options |= {"at": f"+{chance.choice((3, 4, 6))}s"} if chance.random() < 0.85 else {}
-        booking = Submission(booking=True, time_limit=chance.choice((2, 4)), grace=1, **options)
+        booking = Submission(
+            booking=True, time_limit=chance.choice((2, _LONGEST)), grace=1, **options
+        )
         await self._people.submit(f"book {key} {options}", booking, key)
 
 
