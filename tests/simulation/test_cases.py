@@ -210,13 +210,33 @@ def test_a_large_sweep_that_failed_writes_keep_overtaking_is_told_to_try_again(p
     assert play(script) == ["completed"]
 
 
+def with_trees_and_an_ephemeral_worker(case):
+    """Returns the options that give a job a snapshot."""
+    case.world.features = [Trees(case.world)]
+    case.w2._persistent = False
+    case.world.crash(case.w2, "to start again as an ephemeral worker")
+    case.wait(9)
+    return {"snapshot_of": "/work", "snapshot_sent": SNAPSHOT_SENT, "cwd": "/copy"}
+
+
+def test_the_server_rests_while_one_of_a_gangs_trees_is_out_of_reach(play):
+    def script(case):
+        snapshot = with_trees_and_an_ephemeral_worker(case)
+        gang = case.submit(20, traits=["writes"], gpus=2, nodes=2, **snapshot)
+        case.wait(1)
+        case.cut_off(case.w1, 12)
+        case.wait(5)
+        case.cancel(gang)
+        case.requeue(gang, force=True)
+        case.wait(3)
+        return gang
+
+    assert play(script) == ["cancelled"]
+
+
 def test_a_job_returns_to_its_files_on_an_ephemeral_worker_that_another_job_took_first(play):
     def script(case):
-        case.world.features = [Trees(case.world)]
-        case.w2._persistent = False
-        case.world.crash(case.w2, "to start again as an ephemeral worker")
-        case.wait(9)
-        snapshot = {"snapshot_of": "/work", "snapshot_sent": SNAPSHOT_SENT, "cwd": "/copy"}
+        snapshot = with_trees_and_an_ephemeral_worker(case)
         job = case.submit(11, traits=["writes"], gpus=2, node=["w2"], **snapshot)
         other = case.submit(3, gpus=2, node=["w2"], priority=40, no_preempt=True)
         case.wait(1)

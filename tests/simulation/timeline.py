@@ -4,6 +4,8 @@ import asyncio
 import heapq
 from itertools import count
 
+_MOST_STEPS_AT_ONCE = 5000  # without any time passing
+
 
 class Violation(AssertionError):
     """A promise was broken."""
@@ -16,7 +18,7 @@ class Killed(BaseException):
 class Timeline:
     def __init__(self, chance):
         self.chance, self.now, self.steps = chance, 0.0, 0
-        self.story = []
+        self.story, self._steps_before_now = [], 0
         self._due, self._order, self._failure = [], count(), None
 
     def tell(self, what):
@@ -42,8 +44,13 @@ class Timeline:
             while due and due[0][0] <= end:
                 when, _, process, handle = heapq.heappop(due)
                 if not handle._cancelled:
-                    self.now = max(self.now, when)
+                    if when > self.now:
+                        self.now, self._steps_before_now = when, self.steps
                     self.steps += 1
+                    if self.steps - self._steps_before_now > _MOST_STEPS_AT_ONCE:
+                        self._steps_before_now = self.steps
+                        process.kill()
+                        self.fail("a program keeps busy, and never waits")
                     process.step(handle)
                     self.check()
         finally:

@@ -43,7 +43,9 @@ class SnapshotUpkeep:
         self._wake = asyncio.Event()
         self._busy: dict[str, asyncio.Task[None]] = {}  # by folder
         self._changed_while_busy: set[str] = set()  # folders
-        self._again: set[str] = set()  # the lines to look at again, as when a node is out of reach
+        # The folders to look at again, as when a node is out of reach. Were their whole lines
+        # looked at, the end of the work on one tree would begin it anew, without a pause.
+        self._again: set[str] = set()
         loop.after_turn.append(self._wake_if_due)
 
     async def kept(self, caller: User, all_users: bool) -> KeptFiles:
@@ -66,8 +68,10 @@ class SnapshotUpkeep:
         while True:
             with suppress(Unavailable):
                 state = self._loop.state
-                lines, self._again = self._again | self._loop.take_unsettled_lines(), set()
-                for tree in [tree for line in lines for tree in state.trees.in_line(line)]:
+                lines, held = self._loop.take_unsettled_lines(), state.trees.held
+                changed = {t.order.folder for line in lines for t in state.trees.in_line(line)}
+                folders, self._again = self._again | changed, set()
+                for tree in [held[folder] for folder in sorted(folders) if folder in held]:
                     self._begin_settling(state, tree)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), _RETRY_SECONDS if self._again else None)
@@ -88,7 +92,7 @@ class SnapshotUpkeep:
         elif ref or is_orphan or tree.is_shared:
             self._busy[folder] = asyncio.create_task(self._settle(tree, None if is_orphan else ref))
         else:
-            self._again.add(tree.line)
+            self._again.add(tree.order.folder)
 
     async def _settle(self, tree: HeldTree, ref: AttemptRef | None) -> None:
         """Takes a tree one step on. Without `ref` there is no node to ask."""
@@ -118,19 +122,19 @@ class SnapshotUpkeep:
                     "job %s: cannot tidy its files on %s: %s", tree.job_id, tree.node, error
                 )
             await asyncio.sleep(_RETRY_SECONDS if is_passing else _AFTER_ERROR_SECONDS)
-            self._again.add(tree.line)
+            self._again.add(tree.order.folder)
         finally:
             del self._busy[order.folder]
             if order.folder in self._changed_while_busy:
                 self._changed_while_busy.remove(order.folder)
-                self._again.add(tree.line)
+                self._again.add(tree.order.folder)
             self._wake.set()
 
     async def _keep_sweeping(self) -> None:
         while True:
             with suppress(Unavailable):
                 state = self._loop.state
-                self._again |= {tree.line for tree in state.trees.held.values()}
+                self._again.update(state.trees.held)
                 self._wake.set()
                 task = SnapshotTask("sweep", in_use=snapshots_in_use(state))
                 names = [worker.name for worker in state.workers.values()]
