@@ -130,9 +130,7 @@ def main():
     if faults:
         sys.exit("\n".join(faults))
     shutil.rmtree(folder)
-    print(
-        "no job or output was lost, no job started twice or was misreported, and no GPU was shared"
-    )
+    print("no job was lost, started twice or misreported, and no GPU was held twice")
 
 
 if __name__ == "__main__":

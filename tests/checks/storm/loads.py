@@ -16,7 +16,7 @@ PARKED, MOVED = "parked", "moved"  # the queues of the large sweeps, which never
 MOST_WAITING, LARGE_SWEEP = 30, 1500
 # Each fills the disk until it is cancelled. The second also takes whatever room comes free.
 FILLERS = {"log": "yes", "file": 'while :; do cat /dev/zero >> "$0"; sleep 0.002; done 2>&-'}
-DISK_BYTES = 128 * 2**20
+DISK_BYTES = 352 * 2**20  # a snapshot must leave 256 MiB free
 BATCH_SCRIPT = """#!/bin/sh
 #SBATCH --job-name={name} --partition={queue} --gres=gpu:1 --ntasks=2 --output=%x-%j.out
 {array}
@@ -169,7 +169,7 @@ def large_sweeps(client):
             client, f"the submission of {name}", lambda: client.count(queue=PARKED)
         )
         group = client.post_job(name, body, after_a_cut=is_whole)["group_id"]
-        is_whole(LARGE_SWEEP)
+        is_whole(is_acknowledged=True)
         _change_whole(client, group)
         client.told.tally["large sweeps"] += 1
 
@@ -191,17 +191,25 @@ def _change_whole(client, group):
     ]:
         is_whole = _all_or_none(client, f"{method} {route}", changed)
         client.insist(method, route, json=body, after_a_cut=is_whole)
-        is_whole(LARGE_SWEEP)
+        is_whole(is_acknowledged=True)
     client.delete(path)
 
 
 def _all_or_none(client, what, count_changed):
-    """Returns a check of how many jobs a change has reached: as many as it is told, or either."""
+    """Returns a check that a change has reached every job or, if it was cut off, all or none.
 
-    def check(wanted=None):
-        client.told.tally["changes of a large sweep that were cut off"] += wanted is None
-        if (changed := count_changed()) not in ([wanted] if wanted else [0, LARGE_SWEEP]):
-            client.told.faults.append(f"{what} reached {changed} of {LARGE_SWEEP} jobs")
+    One that was stored before the kill goes on by itself, so that check waits for it.
+    """
+
+    def check(is_acknowledged=False):
+        client.told.tally["changes of a large sweep that were cut off"] += not is_acknowledged
+        deadline = time.monotonic() + (0 if is_acknowledged else 600)
+        allowed = [LARGE_SWEEP] if is_acknowledged else [0, LARGE_SWEEP]
+        while (changed := count_changed()) not in allowed and time.monotonic() < deadline:
+            time.sleep(0.2)
+        if changed not in allowed:
+            how = "was acknowledged" if is_acknowledged else "was cut off"
+            client.told.faults.append(f"{what} {how}, and reached {changed} of {LARGE_SWEEP} jobs")
 
     return check
 

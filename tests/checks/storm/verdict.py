@@ -37,6 +37,11 @@ def faults(client):
                 ]
                 yield from (f"{job_id} ({own_name}) {fault}" for fault in found)
     yield from told.faults
+    kinds = {each.kind for each in told.submissions.values()}
+    for kind in sorted(
+        kinds - {told.submissions[name].kind for name in stored.keys() & told.submissions.keys()}
+    ):
+        yield f"no {kind} job was ever stored, so the storm has not tried those"
 
 
 def _ids_by_name(client):
@@ -107,13 +112,21 @@ def misreports(job, name, submission):
     written = {"by": name, "attempt": len(job["attempts"]), "word": submission.env_word}
     if job["result"] != written:
         yield f"wrote the result {written}, and has {job['result']} ({job['result_error']})"
-    if job["status"] == "failed" and job["error_line"] != f"ValueError: in {name}":
+    has_line = job["error_line"] == f"ValueError: in {name}"
+    if job["status"] == "failed" and not (has_line or _has_lost_output(job)):
         yield f"has the error line {job['error_line']!r}"
+
+
+def _has_lost_output(job):
+    """Whether its story owns up to output for which a full disk had no room."""
+    return any(event["kind"] == "output_lost" for event in job["events"])
 
 
 def _lost_files(client, job, submission):
     lab, name = client.lab, job["name"]
-    if b"some output" not in lab.log(job["job_id"]):
+    if _has_lost_output(job):
+        client.told.tally["jobs that lost output to a full disk, and say so"] += 1
+    elif b"some output" not in lab.log(job["job_id"]):
         yield "ran to its end, and its log lacks its output"
     if submission.kind == "batch":
         output = (lab.work / f"{name}-{job['number']}.out").read_text().splitlines()

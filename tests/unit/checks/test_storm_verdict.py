@@ -90,10 +90,11 @@ def test_it_finds_a_submission_that_is_lost_doubled_or_in_part(acknowledged, sto
         ({"result": None}, "wrote the result"),
         ({"attempts": [{}, {}]}, "wrote the result"),
         ({"error_line": "exit code 3"}, "has the error"),
+        ({"error_line": "exit code 3", "events": [{"kind": "output_lost"}]}, None),
     ],
 )
 def test_it_finds_a_wrong_result_or_error_line(change, fault):
     job = {"status": "failed", "attempts": [{}], "error_line": "ValueError: in n.0"}
-    job |= {"result": {"by": "n.0", "attempt": 1, "word": "w"}, "result_error": None}
+    job |= {"result": {"by": "n.0", "attempt": 1, "word": "w"}, "result_error": None, "events": []}
     found = misreports(job | change, "n.0", Submission("sweep", env_word="w"))
     assert [" ".join(each.split()[:3]) for each in found] == ([fault] if fault else [])
