@@ -137,6 +137,7 @@ GOES_THROUGH = {
     },
     "sweep": {
         r"^(POST|PATCH|DELETE).*(GROUP|ARRAY)": "changes each of its jobs",
+        r"^(squeue|sacct -X)$": "an array's one line has the indices of its jobs that stand alike",
         r"--sort|results|page /jobs/GROUP": "sorts it, or finds its table's columns",
         r"\bq=": "a search for text inside words has no index",
         **_START,

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -14,9 +15,15 @@ class Placeholder(ModuleType):
     `importlib.util.LazyLoader` would not do, since in Python 3.11 it is not thread-safe.
     """
 
-    def __init__(self, name: str, **own: object) -> None:
+    def __init__(self, name: str, *functions: str, **own: object) -> None:
+        """`functions` can be imported from it by name, and load the module only when called."""
         super().__init__(name)
-        vars(self).update(own)
+        vars(self).update({each: partial(self._call, each) for each in functions}, **own)
+        if functions:
+            self.__path__ = []  # which `from ... import` asks for
+
+    def _call(self, function: str, /, *args: object, **kwargs: object) -> Any:
+        return getattr(self.real_module(), function)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real_module(), name)

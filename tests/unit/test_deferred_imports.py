@@ -29,11 +29,12 @@ def test_the_server_leaves_out_what_it_seldom_uses_and_keeps_what_its_api_descri
         from dibs.server.lean_imports import importing_leanly
         with importing_leanly():
             import dibs.server.run
-        print(sorted({"pdb", "yaml", "logging.config"} & sys.modules.keys()))
+        print(sorted({"pdb", "yaml", "html", "statistics", "multiprocessing"} & sys.modules.keys()))
         import sqlalchemy
         from dibs.api.v1.jobs import Cancelled
         from dibs.manifests.queues import as_yaml
         print(sqlalchemy.select.__doc__, sqlalchemy.Table.__doc__, Cancelled.__doc__[:8])
-        print(as_yaml({"name": "01"}), end="")
+        from dibs.control.services.forecasts import median
+        print(median([1, 2, 9]), as_yaml({"name": "01"}), end="")
     """)
-    assert (loaded, docs, written) == ("[]", "None None The jobs", 'name: "01"')
+    assert (loaded, docs, written) == ("[]", "None None The jobs", '2 name: "01"')

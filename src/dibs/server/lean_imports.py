@@ -12,10 +12,21 @@ from dibs.deferred_imports import Placeholder, deferring
 
 # Litestar would load these wherever they are installed, for many MiB, and dibs uses none of them.
 _NEVER_USED = ("attrs", "attr", "pydantic")
-# Libraries import these for features that a server seldom or never uses. They take 2 MiB.
-_SELDOM_USED = ("pdb", "yaml", "logging.config")
-# Their docstrings, with those of what they import, take 3 MiB. The wordiest comes last.
-_LARGE = ("asyncio", "litestar", "uvicorn", "psutil", "sqlalchemy", "sqlalchemy.dialects.sqlite")
+# These take 3 MiB, for features that a server seldom or never uses. With each are the functions
+# that are imported from it by name.
+_SELDOM_USED = {
+    "pdb": (),
+    "yaml": (),
+    "logging.config": (),
+    "html": ("escape",),
+    "statistics": ("fmean", "median"),
+    "uvicorn.supervisors": ("ChangeReload", "Multiprocess"),
+}
+# Their docstrings, with those of what they import, take 3 MiB.
+_LARGE = (
+    *("asyncio", "litestar", "litestar.exceptions.responses", "uvicorn", "psutil"),
+    *("sqlalchemy.dialects.sqlite", "sqlalchemy"),
+)
 
 
 @contextmanager
@@ -27,7 +38,7 @@ def importing_leanly() -> Iterator[None]:
     gc.disable()  # what is imported stays, so the collector need not keep looking through it
     sys.modules.update(dict.fromkeys(_NEVER_USED, cast(ModuleType, None)))
     try:
-        with deferring(*map(Placeholder, _SELDOM_USED)):
+        with deferring(*(Placeholder(name, *names) for name, names in _SELDOM_USED.items())):
             for name in _LARGE:
                 import_module(name)
             _forget_docstrings(of_classes=True)
