@@ -14,7 +14,10 @@ from dibs.control.execution import (
     idle_jobs,
 )
 from dibs.control.jobs import actions, edits, results
+from dibs.control.jobs.staging import SliceWriter
+from dibs.control.loop import commands
 from dibs.control.loop.error_line_reader import ErrorLineReader
+from dibs.control.state.bulk import changes as bulk_changes
 from dibs.control.state.closures import Closures
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.prerequisites.namesakes import Namesakes
@@ -24,6 +27,7 @@ from dibs.model.snapshots import HeldTree
 from dibs.model.states import Status
 from dibs.node import runner
 from dibs.node.keeper.record import Record
+from dibs.scheduler.messages import SetWithheld
 from tests.simulation import features
 from tests.simulation.people import People
 from tests.simulation.timeline import Violation
@@ -191,6 +195,20 @@ def edit_all_but_one_job_of_a_group(patch):
         return prepare(state, caller, revisions[:-1] or revisions, *rest)
 
     patch.setattr(edits, "prepare", prepare)
+
+
+@caught_as("before a stored change reached it", features.Slices)
+def let_a_job_start_while_its_slice_is_to_come(patch):
+    patch.setattr(bulk_changes, "SetWithheld", lambda job_ids, _: SetWithheld(job_ids, False))
+    patch.setattr(commands, "_BETWEEN_SLICES_SECONDS", 1)
+
+
+@caught_as("only a part of|was acknowledged, and is not stored", features.Slices)
+def leave_out_the_last_slice_of_a_submission(patch):
+    def slices(self, *args, slices=SliceWriter.slices, **named):
+        return iter(list(slices(self, *args, **named))[:2])
+
+    patch.setattr(SliceWriter, "slices", slices)
 
 
 @caught_as("nobody had given it up", features.Trees)

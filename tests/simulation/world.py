@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from dibs.control.state.bulk import steps
 from dibs.store import schema
 from dibs.store.store import database_at
 from tests.simulation.errors import IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT, Errors
@@ -221,7 +222,7 @@ def simulator():
 
     def run(seed, script=World.storm):
         rows.executescript(emptying)
-        world = World(seed, Path(folder, "machines"), database, rows)
+        world, slice_jobs = World(seed, Path(folder, "machines"), database, rows), steps.SLICE_JOBS
         try:
             world.open()
             script(world)
@@ -232,6 +233,7 @@ def simulator():
             raise
         finally:
             world.close()
+            steps.SLICE_JOBS = slice_jobs
             shutil.rmtree(world.folder)
         return world
 

@@ -11,6 +11,7 @@ from tests.simulation.features.idle_jobs import IdleJobs
 from tests.simulation.features.nodes import ChosenNodes
 from tests.simulation.features.notices import Notices
 from tests.simulation.features.results import Results
+from tests.simulation.features.slices import Slices
 from tests.simulation.features.trees import Trees
 from tests.simulation.features.turns import Turns
 from tests.simulation.features.warn_signals import WarnSignals
@@ -24,6 +25,7 @@ FEATURES = (
     IdleJobs,
     Notices,
     Results,
+    Slices,
     Trees,
     Turns,
     WarnSignals,

@@ -2,6 +2,7 @@
 
 from dibs.model.submission import Edit
 from tests.simulation.features.feature import Feature
+from tests.simulation.features.slices import jobs_in_slices
 
 
 class GroupEdits(Feature):
@@ -18,7 +19,10 @@ class GroupEdits(Feature):
         return [(self._edit, 0.6)] * 3
 
     def committed(self, before, added):
-        """An edit reaches, in one commit, every job that waits before and after that."""
+        """An edit reaches, in one commit, every job that waits before and after that.
+
+        Of a bulk change, that commit stores the slices of those that it has yet to reach.
+        """
         for key, group in self._asked.items():
             members = [job for job in self._judge.jobs.values() if job.group_id == group]
             edited = {job.id for job in members if key in (job.asked("annotations") or ())}
@@ -28,6 +32,7 @@ class GroupEdits(Feature):
                 continue
             self._stored.add(key)
             self._seen["edit of a whole group"] += 1
+            edited |= jobs_in_slices(self._judge)
             for job in members:
                 waits = job.id in before and job.status == before[job.id].status == "pending"
                 if waits and job.id not in edited:

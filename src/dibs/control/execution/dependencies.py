@@ -6,7 +6,7 @@ A deleted job counts with the status that it ended in, which its tombstone keeps
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from operator import attrgetter
 
 from msgspec import Struct
@@ -185,14 +185,13 @@ def _cause(why_never: str) -> str:
 def _dependents(state: State, dependency: Dependency) -> list[JobRecord]:
     state.prerequisites.dependents.prune(dependency.on)
     sets = state.prerequisites.dependents.of(dependency.on)
-    # Jobs that share what they await are given up together, so the first tells for all.
-    firsts = ((next(iter(alike)), alike) for alike in sets)
-    left = (a for j, a in firsts if dependency in j.awaits and not state.bulk.is_given_up(j.id))
-    return list(chain.from_iterable(left))
+    awaiting = (alike for alike in sets if dependency in next(iter(alike)).awaits)
+    return list(chain.from_iterable(filterfalse(state.bulk.are_given_up, awaiting)))
 
 
 def _mark_met(state: State, awaited: str, cause: str) -> None:
-    for alike in state.prerequisites.dependents.take(awaited):
+    # A job that is given up keeps what it awaited, since a retry of it needs that.
+    for alike in filterfalse(state.bulk.are_given_up, state.prerequisites.dependents.take(awaited)):
         first = next(iter(alike))
         if len(rest := tuple(d for d in first.awaits if d.on != awaited)) == len(first.awaits):
             continue

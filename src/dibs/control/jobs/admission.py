@@ -158,6 +158,7 @@ def prepare(
         first = _new_job(state, action, 0, part.screened[0])
         _note_submission(state, caller, owner, first, count)
         added = add_slice(state, underway, action, part)
+        state.bulk.withhold_newcomers(underway, [job.id for job in added])
         if drafts[0].no_wait:
             dispatch(state)
         return Admitted(added, screening.warnings, numbers[len(added) :])

@@ -53,6 +53,7 @@ class Underway:
         self.id, self.change = change_id, change
         self.slices = deque(range(slices))  # the numbers of those that are left
         self.job_ids: set[str] = set()  # of those slices
+        self.newcomers: list[str] = []  # added by its first commit, and withheld until its next
         self.done = 0  # how many jobs it has changed
         self.outlooks: dict[tuple[int, int | None], Outlook] = {}
         self.awaited: set[str] = set()  # the jobs and groups that the outlooks have named
@@ -157,6 +158,15 @@ class BulkChanges:
         self._scheduler.apply(SetWithheld(job_ids, True))
         return underway
 
+    def withhold_newcomers(self, underway: Underway, job_ids: list[str]) -> None:
+        """Keeps the jobs that a change's first commit adds from starting in that turn.
+
+        An error in such a start would undo the commit, and would come again at each try.
+        """
+        if underway.slices:
+            underway.newcomers = job_ids
+            self._scheduler.apply(SetWithheld(job_ids, True))
+
     # Applying it
 
     def next_due(self) -> Underway | None:
@@ -181,7 +191,7 @@ class BulkChanges:
             del self.underway[underway.id]
             if not records.pop(key := (CHANGE_RECORD, str(underway.id)), None):
                 records[key] = None
-        freed = set(part.job_ids)
+        freed, underway.newcomers = {*part.job_ids, *underway.newcomers}, []
         for other in self.underway.values():
             freed -= freed & other.job_ids
         self._scheduler.apply(SetWithheld(freed, False))
@@ -216,12 +226,12 @@ class BulkChanges:
             if is_meant(action):
                 raise Unsettled(change_id)
 
-    def is_given_up(self, job_id: str) -> bool:
-        """Whether dibs itself is about to cancel the job."""
+    def are_given_up(self, alike: Collection[JobRecord]) -> bool:
+        """Whether dibs itself is about to cancel these jobs, which await the same."""
         return any(
-            isinstance(action := each.change.action, CancelEach) and action.actor == SYSTEM
+            not each.job_ids.isdisjoint(job.id for job in alike)
             for each in self.underway.values()
-            if job_id in each.job_ids
+            if isinstance(action := each.change.action, CancelEach) and action.actor == SYSTEM
         )
 
     def is_changing(self, group_id: str) -> bool:

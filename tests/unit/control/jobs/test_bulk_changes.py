@@ -1,0 +1,420 @@
+"""A change to more jobs than fit a turn is made in slices, and is still all or nothing."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from dibs.control.jobs import actions, admission, approvals, restore_holds, roll_forward
+from dibs.control.jobs.admission import Idempotency
+from dibs.control.jobs.staging import Overtaken, in_this_turn
+from dibs.control.loop import commands
+from dibs.control.notifications import templates
+from dibs.control.policy import approval_rules, budgets
+from dibs.control.queues import apply
+from dibs.control.state.bulk import steps
+from dibs.control.state.bulk.changes import Unsettled
+from dibs.control.state.bulk.steps import at_once
+from dibs.manifests.queues import read_manifests
+from dibs.model.bulk_changes import hold_key
+from dibs.model.errors import DibsError, NoRoom, Rejected, WrongState
+from dibs.model.group import GroupRef
+from dibs.model.job import JobFilter
+from dibs.model.notifications import Destination
+from dibs.model.submission import Edit, JobOptions, Submission
+from tests.support.rig import ALICE, BOB, Rig
+from tests.support.services import Served
+from tests.support.sql import sql
+
+SLICE, SIZE = 3, 10
+SWEEP = {"command": ["true"], "cwd": "/", "gpus": 1, "array": f"1-{SIZE}", "time_limit": "1h"}
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "SLICE_JOBS", SLICE)
+    monkeypatch.setattr(commands, "_BETWEEN_SLICES_SECONDS", 0)
+    return Rig(tmp_path, cancel_settle_seconds=0)
+
+
+def served(rig, ask):
+    """Returns what a request to the real services gives, and has the rig take over again."""
+
+    async def run():
+        return await ask(Served(rig).service)
+
+    try:
+        return asyncio.run(run())
+    finally:
+        rig.restart()
+        rig.finish_bulk_changes()
+
+
+def stored(rig):
+    with rig.store.read() as reader:
+        return reader.jobs(JobFilter(), newest=False)
+
+
+def sweep(rig, **options):
+    group, ids = rig.sweep(**SWEEP | options)
+    return GroupRef(group, rig.job(ids[0])), ids
+
+
+def begin(rig, use_case, *args):
+    """Commits a change, and applies no slice but the first."""
+    (result,) = rig.controller.turn([lambda state: use_case(state, ALICE, *args)])
+    if isinstance(result, Exception):
+        raise result
+    assert rig.state.bulk.underway
+    return result
+
+
+def submit(state, caller, drafts, once=None):
+    return in_this_turn(state, at_once(admission.prepare(state, caller, drafts, once)))
+
+
+def begin_sweep(rig, **options):
+    return begin(rig, submit, rig.drafts(**SWEEP | options)).jobs
+
+
+def facts(rig):
+    return [
+        (j.status, j.held, j.effective_priority, j.order, j.spec, j.retry_of, j.awaits)
+        for j in stored(rig)
+    ]
+
+
+def editing(**options):
+    return lambda service, group: service.editing.edit(ALICE, group, Edit(**options))
+
+
+def move_last_ahead(service, group):
+    last = service.queries.job([*service.ask(lambda state, _: state.jobs, ALICE)][-1])
+    return service.editing.edit(ALICE, last, Edit(before=group.id))
+
+
+CHANGES = {
+    "submit": ({}, lambda s, _: s.submissions.submit(ALICE, Submission(**SWEEP), "key")),
+    "hold": ({}, lambda s, group: s.do(actions.set_group_held, ALICE, group, True)),
+    "release": ({"hold": True}, lambda s, g: s.do(actions.set_group_held, ALICE, g, False)),
+    "priority": ({}, lambda s, group: s.do(actions.set_group_priority, ALICE, group, 25)),
+    "cancel": ({}, lambda s, group: s.cancel(ALICE, [group])),
+    "edit": ({}, editing(retries=2, env={"A": "b"})),
+    "edit, rename and limit": ({}, editing(retries=2, name="run-{index}", max_parallel=2)),
+    "annotate": ({}, editing(annotations={"a": "b"})),
+    "move": ({}, move_last_ahead),
+    "approve": (
+        {"requires_approval": True},
+        lambda s, group: s.do_in_steps(approvals.answer_group, ALICE, group, True, None),
+    ),
+    "retry": (
+        {"cancelled": True},
+        lambda s, g: s.submissions.retry_group(ALICE, g, False, JobOptions(max_parallel=2), None),
+    ),
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_kill_after_any_commit_leaves_what_one_turn_would_or_nothing(tmp_path, monkeypatch, name):
+    options, change = CHANGES[name]
+    monkeypatch.setattr(commands, "_BETWEEN_SLICES_SECONDS", 0)
+    monkeypatch.setattr("secrets.token_hex", lambda size: "ab" * size)  # so that ids are the same
+
+    def outcome(slice_jobs, commits):
+        """Returns the jobs before and after the change, and how many commits it has made."""
+        monkeypatch.setattr(steps, "SLICE_JOBS", slice_jobs)
+        (folder := tmp_path / f"{slice_jobs}-{commits}").mkdir()
+        rig, made = Rig(folder), []
+        rig.submit()
+        group, _ = sweep(rig, **{k: v for k, v in options.items() if k != "cancelled"})
+        rig.submit(time_limit="1h")
+        if options.get("cancelled"):
+            rig.run(actions.cancel_named, [group])
+        before = facts(rig)
+
+        def commit(changes, commit=rig.store.commit):
+            if len(made) == commits:
+                asyncio.get_running_loop().stop()
+                raise Killed
+            made.append(commit(changes))
+
+        async def ask(service):
+            rig.store.commit = commit
+            await change(service, group)
+
+        with suppress(Killed, RuntimeError):
+            served(rig, ask)
+        assert sql(rig.db, "SELECT key FROM records WHERE kind LIKE 'bulk%'") == []
+        return before, facts(rig), len(made)
+
+    before, whole, commits = outcome(1000, None)
+    assert whole != before
+    assert commits == 1
+    _, sliced, commits = outcome(SLICE, None)
+    assert sliced == whole
+    ends = [outcome(SLICE, killed_after)[1] for killed_after in range(commits)]
+    made = ends.index(whole)
+    assert ends == [before] * made + [whole] * (commits - made)
+    assert commits - made >= 3
+
+
+@pytest.mark.both_databases
+def test_no_turn_changes_more_than_a_slice(rig):
+    rig.submit()
+    touched = []
+
+    async def ask(service):
+        rig.store.after_commit.append(lambda changes: touched.append(len(changes.touched_jobs())))
+        jobs = (await service.submissions.submit(ALICE, Submission(**SWEEP), None)).result
+        group = GroupRef(jobs[0].group_id, jobs[0])
+        await service.do(actions.set_group_held, ALICE, group, True)
+        await service.editing.edit(ALICE, group, Edit(retries=1))
+        return jobs, await service.cancel(ALICE, [group])
+
+    jobs, cancelled = served(rig, ask)
+    assert [job.array_index for job in jobs] == [*range(1, SIZE + 1)]
+    assert [job.status for job in cancelled] == ["cancelled"] * SIZE
+    assert (max(touched), sum(touched)) == (SLICE, 4 * SIZE)
+
+
+@pytest.mark.both_databases
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_job_behind_a_sweep_that_is_being_cancelled_starts_and_none_of_the_sweep(rig, restarts):
+    holder, (group, ids) = rig.submit(), sweep(rig)
+    behind, others = rig.submit(time_limit="1h"), rig.submit(BOB)
+    begin(rig, actions.cancel_named, [group])
+    if restarts:
+        rig.restart()
+    rig.end(holder)
+    assert rig.statuses(*ids, behind, others) == ["cancelled"] * SIZE + ["running", "pending"]
+
+
+def test_a_cancel_stops_the_running_jobs_in_its_first_commit(rig):
+    group, ids = sweep(rig, hold=True)
+    rig.run(actions.set_held, ids[-1], False)
+    begin(rig, actions.cancel_named, [group])
+    assert rig.backend.stops == [ids[-1]]
+
+
+def test_a_change_to_a_job_waits_for_the_change_to_its_sweep_but_a_cancel_does_not(rig):
+    rig.submit()
+    group, ids = sweep(rig)
+    begin(rig, actions.set_group_held, group, True)
+    with pytest.raises(Unsettled):
+        begin(rig, actions.set_held, ids[-1], False)
+    assert begin(rig, actions.cancel_named, [ids[-2]])[0].status == "cancelled"
+
+    served(rig, lambda service: service.do(actions.set_held, ALICE, ids[-1], False))
+    assert [rig.job(each).held for each in ids] == [True] * (SIZE - 2) + [False, False]
+
+
+def test_a_cancel_of_a_sweep_that_is_still_being_added_takes_all_of_it(rig):
+    rig.submit()
+    first, *_ = begin_sweep(rig)
+    served(rig, lambda service: service.cancel(ALICE, [GroupRef(first.group_id, first)]))
+    assert [job.status for job in stored(rig)[1:]] == ["cancelled"] * SIZE
+
+
+def test_a_repeated_submission_gets_all_of_the_jobs_and_makes_none(rig):
+    async def twice(service):
+        asked = (service.submissions.submit(ALICE, Submission(**SWEEP), "key") for _ in range(2))
+        return [[job.id for job in each.result] for each in await asyncio.gather(*asked)]
+
+    assert served(rig, twice) == [[job.id for job in stored(rig)]] * 2
+    assert len(stored(rig)) == SIZE
+
+
+def test_a_job_that_is_submitted_meanwhile_comes_after_the_whole_sweep(rig):
+    begin(rig, submit, rig.drafts(**SWEEP), Idempotency("key", "1234"))
+    late = rig.submit()
+    assert stored(rig)[-1].id == late
+    assert len({job.id for job in stored(rig)}) == SIZE + 1
+
+
+@pytest.mark.parametrize(("exit_code", "status"), [(0, "pending"), (1, "cancelled")])
+def test_the_jobs_that_are_added_later_see_the_end_of_what_they_follow(rig, exit_code, status):
+    followed, _ = rig.submit(), rig.submit()
+    begin_sweep(rig, after=[followed])
+    rig.end(followed, exit_code=exit_code)
+    assert [(job.status, bool(job.awaits)) for job in stored(rig)[2:]] == [
+        (status, bool(exit_code))
+    ] * SIZE
+
+
+def test_followers_that_are_given_up_in_slices_keep_what_a_retry_needs(rig):
+    followed = rig.submit()
+    group, ids = sweep(rig, after=[followed])
+    rig.end(followed, exit_code=1)
+    assert {rig.job(each).awaits[0].on for each in ids} == {followed}
+    retries = served(
+        rig, lambda s: s.submissions.retry_group(ALICE, group, False, JobOptions(), None)
+    )
+    assert rig.statuses(*(job.id for job in retries.result)) == ["cancelled"] * SIZE
+
+
+def test_a_sweep_has_not_ended_while_jobs_are_to_be_added(rig, monkeypatch):
+    failed = rig.submit()
+    rig.end(failed, exit_code=1)
+    summaries = []
+    rig.do(lambda state: state.outbox.destinations.put(1, _saved_destination()))
+
+    def summary(state, last, summary=templates.summary):
+        summaries.append(notice := summary(state, last))
+        return notice
+
+    monkeypatch.setattr(templates, "summary", summary)
+    begin_sweep(rig, after=[failed])
+    rig.finish_bulk_changes()
+    assert [f"{SIZE} cancelled" in notice.title for notice in summaries] == [True]
+
+
+def test_approvers_are_asked_once_for_the_whole_sweep(rig):
+    rig.do(lambda state: state.outbox.destinations.put(1, _saved_destination()))
+    begin_sweep(rig, requires_approval=True)
+    rig.finish_bulk_changes()
+    (message,) = rig.state.outbox.messages.values()
+    assert f"{SIZE} jobs" in str(message.notice)
+
+
+def _saved_destination():
+    return Destination(id=1, url="json://hooks.example", shown="json", user_id=ALICE.id)
+
+
+def test_a_budget_counts_the_jobs_that_are_yet_to_be_added(rig):
+    rig.submit(BOB)
+    rig.run(budgets.set_budget, budgets.BudgetForm(user=ALICE.name, gpu_hours=SIZE + 0.5))
+    begin_sweep(rig)
+    rig.restart()
+    with pytest.raises(Rejected, match=r"has 0\.5 GPU-hours left"):
+        rig.submit(time_limit="1h")
+
+
+@pytest.mark.parametrize("limit", ["budget", "daily jobs"])
+def test_two_sweeps_that_are_checked_at_once_do_not_both_get_the_same_room(rig, limit):
+    rig.submit(BOB)
+    if limit == "budget":
+        form = budgets.BudgetForm(user=ALICE.name, gpu_hours=SIZE + 2, action="approve")
+        rig.run(budgets.set_budget, form)
+    else:
+        form = approval_rules.RuleForm(name="n", condition="daily_jobs_exceed", threshold=SIZE + 2)
+        rig.run(approval_rules.add_rule, form)
+    checked = at_once(admission.prepare(rig.state, ALICE, rig.drafts(**SWEEP), None))
+    sweep(rig)
+    with pytest.raises(Overtaken):
+        rig.do(lambda state: in_this_turn(state, checked))
+    served(rig, lambda service: service.submissions.submit(ALICE, Submission(**SWEEP), None))
+    assert [job.status for job in stored(rig)].count("blocked") == SIZE - 2
+
+
+def test_a_queue_that_jobs_are_yet_to_be_added_to_cannot_be_deleted(rig):
+    rig.run(apply.apply, read_manifests('{"kind": "Queue", "metadata": {"name": "b"}}', "b"), False)
+    one = {"command": ["true"], "gpus": 0}
+    begin(rig, submit, rig.drafts(**one) * SIZE + rig.drafts(**one, queue="b"))
+    with pytest.raises(DibsError, match="jobs"):
+        begin(rig, apply.delete, "b")
+
+
+def test_a_sweep_is_refused_whole_if_its_queue_closes_while_it_is_checked(rig):
+    checked = at_once(admission.prepare(rig.state, ALICE, rig.drafts(**SWEEP), None))
+    rig.run(apply.set_closed, "default", True)
+    with pytest.raises(Rejected, match="closed"):
+        rig.do(lambda state: in_this_turn(state, checked))
+    assert stored(rig) == []
+
+
+def test_an_edit_is_refused_whole_if_one_job_is_edited_while_it_is_checked(rig):
+    rig.submit()
+    group, ids = sweep(rig)
+
+    async def both(service):
+        whole = asyncio.ensure_future(service.editing.edit(ALICE, group, Edit(retries=1)))
+        while not sql(rig.db, "SELECT key FROM records WHERE kind = 'bulk_slice'"):
+            await asyncio.sleep(0)
+        await service.editing.edit(ALICE, service.queries.job(ids[-1]), Edit(retries=5))
+        await whole
+
+    with pytest.raises(WrongState, match=f"{ids[-1]} was edited meanwhile"):
+        served(rig, both)
+    assert [rig.job(each).spec.retries for each in ids] == [0] * (SIZE - 1) + [5]
+    assert sql(rig.db, "SELECT key FROM records WHERE kind LIKE 'bulk%'") == []
+
+
+def test_on_a_full_disk_a_submission_says_that_it_is_stored_and_goes_on_later(rig, monkeypatch):
+    async def ask(service):
+        def require_room():
+            if service.ask(lambda state, _: state.bulk.underway, ALICE) and len(stored(rig)) > 0:
+                raise NoRoom("the disk is full")
+
+        monkeypatch.setattr(rig.store.database, "require_room", require_room)
+        await service.submissions.submit(ALICE, Submission(**SWEEP), None)
+
+    with pytest.raises(NoRoom, match="full; the change is stored, and goes on"):
+        served(rig, ask)
+    assert len(stored(rig)) == SIZE
+
+
+def test_an_error_in_one_job_of_a_slice_fails_that_job_alone(rig, monkeypatch):
+    def add(state, actor, job, *rest, add=admission._add):
+        if job.array_index == 5 and job.payload_digest:
+            raise ZeroDivisionError
+        add(state, actor, job, *rest)
+
+    monkeypatch.setattr(admission, "_add", add)
+    begin_sweep(rig)
+    rig.finish_bulk_changes()
+    assert [job.array_index for job in stored(rig) if job.status == "failed"] == [5]
+    assert len(stored(rig)) == SIZE
+
+
+def test_a_restored_copy_holds_the_jobs_that_it_had_yet_to_add(rig):
+    rig.submit()
+    begin_sweep(rig)
+    (change_id,) = rig.state.bulk.underway
+    rig.controller.turn([lambda state: state.restore_holds.put(hold_key(change_id), "restored")])
+    rig.finish_bulk_changes()
+    assert [job.held for job in stored(rig)[1 + SLICE :]] == [True] * (SIZE - SLICE)
+    assert rig.run(restore_holds.release) == SIZE - SLICE
+    assert not rig.state.restore_holds
+
+
+def test_no_job_starts_after_its_window_has_closed_though_its_slice_is_to_come(rig):
+    holder = rig.submit()
+    _, ids = sweep(rig, window="08:00-09:00", timezone="UTC")  # the rig's clock says 08:00
+    rig.clock.advance(3601)
+    rig.end(holder)
+    assert rig.statuses(*ids) == ["pending"] * SIZE
+    rig.wait(23 * 3600)
+    assert rig.statuses(*ids) == ["running"] + ["pending"] * (SIZE - 1)
+
+
+def test_changes_take_turns_so_that_a_small_one_does_not_wait_for_a_large_one(rig):
+    rig.submit()
+    (large, _), (small, ids) = sweep(rig, array="1-30"), sweep(rig, array=f"1-{2 * SLICE}")
+    begin(rig, actions.set_group_held, large, True)
+    begin(rig, actions.set_group_held, small, True)
+    for _ in range(2):
+        rig.controller.turn([roll_forward.advance])
+    assert all(rig.job(each).held for each in ids)
+    assert rig.state.bulk.underway
+
+
+@pytest.mark.both_databases
+def test_the_counts_in_memory_of_a_large_group_are_those_of_the_store(rig):
+    group, ids = sweep(rig)
+    rig.end(ids[0])
+    rig.end(ids[1], exit_code=1)
+    rig.run(actions.cancel_named, ids[-2:])
+    expected = {"completed": 1, "failed": 1, "running": 1, "pending": SIZE - 5, "cancelled": 2}
+    assert rig.state.count_members(group.id) == expected
+
+    async def retry(service):
+        await service.submissions.retry_group(ALICE, group, False, JobOptions(), None)
+        return service.ask(lambda state, _: state.count_members(group.id), ALICE)
+
+    expected = {"completed": 1, "running": 1, "pending": SIZE - 2}
+    assert served(rig, retry) == rig.state.count_members(group.id) == expected
