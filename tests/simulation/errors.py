@@ -23,6 +23,7 @@ from dibs.control.execution import (
     launches,
     silence,
     source_check,
+    successors,
 )
 from dibs.control.loop import backend_reports
 from dibs.control.loop.controller import Controller
@@ -31,13 +32,19 @@ from dibs.control.policy import start_checks
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.live import State
 from dibs.control.state.spending import Spending
-from dibs.model.backend_messages import AttemptEnded, FilesErased, GpuFinding, NodeChanged
+from dibs.model.backend_messages import (
+    AttemptEnded,
+    FilesErased,
+    GpuFinding,
+    NodeChanged,
+    SuccessorsWanted,
+)
 
 IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT = (
     f"error in {work}" for work in ("a launch", "a report", "an effect")
 )
 _MODULES = [attempts, source_check, dependencies, dispatch, gangs, start_checks, gpu_failures]
-_MODULES += [backend_reports, launches, silence, lost_workers, worker_reports]
+_MODULES += [successors, backend_reports, launches, silence, lost_workers, worker_reports]
 _MODULES += [advance_bookings, eviction_notices, gpu_misuse, idle_jobs, interruptions]
 _METHODS = {
     State: ("update", "record", "reschedule", "payload", "stop_waiting", "find"),
@@ -49,6 +56,8 @@ _WORK = {
     start_checks.defer: IN_A_LAUNCH,
     dispatch._begin: IN_A_LAUNCH,
     dispatch._evict: IN_A_LAUNCH,
+    dispatch.launch_ahead: IN_A_LAUNCH,
+    successors._begin: IN_A_LAUNCH,
     dependencies.give_up: IN_A_LAUNCH,
     advance_bookings._move: IN_A_LAUNCH,
     advance_bookings._start: IN_A_LAUNCH,
@@ -81,7 +90,7 @@ class Errors:
             self._raise([subject.id], function.__qualname__)
         elif isinstance(subject, AttemptEnded):
             self._raise([subject.ref.job_id], function.__qualname__)
-        elif isinstance(subject, FilesErased | GpuFinding | NodeChanged):
+        elif isinstance(subject, FilesErased | GpuFinding | NodeChanged | SuccessorsWanted):
             self._raise([], function.__qualname__)
         else:
             worker = next(each for each in self._world.workers if each.id == subject.worker_id)

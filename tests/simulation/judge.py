@@ -32,6 +32,7 @@ class Job(NamedTuple):
     moved_to: int | None
     group_number: int | None
     idempotency_key: str | None
+    priority: int
     after_list: str | None  # what it follows, if its group keeps that
 
     def asked(self, option):
@@ -99,6 +100,7 @@ class Judge:
         self.may_fail = set()  # the jobs for which an error was injected
         self.excused, self.removed = set(), set()  # handles that may be lost; workers
         self.outcomes = defaultdict(list)  # of each job's attempts, once the books are closed
+        self._permits, self._handed_over = {}, set()  # a job for each handle; those it has locked
         self.seen, self._events_told = Counter(), 0
         self._windows = WindowJudge(world, rows, self.seen)
 
@@ -112,6 +114,15 @@ class Judge:
     def records(self, kind):
         rows = self._rows.execute("SELECT key, body FROM records WHERE kind = ?", [kind])
         return {key: _loads(body) for key, body in rows}
+
+    def successors(self):
+        """The handle of each waiting job that a keeper may start, by its id, as stored."""
+        row = self._rows.execute("SELECT value FROM meta WHERE key = 'successors'").fetchone()
+        return (row and _loads(row[0])) or {}
+
+    def has_attempt(self, handle):
+        query = "SELECT 1 FROM attempts WHERE handle = ?"
+        return self._rows.execute(query, [handle]).fetchone() is not None
 
     def jobs_ever_on(self, worker):
         return sorted({each.job.id for each in self._replicas.values() if each.node == worker.name})
@@ -164,7 +175,7 @@ class Judge:
         for handle in sorted(ended):
             self._replica_ended(handle)
         started = [running[handle] for handle in sorted(added) if handle not in self._replicas]
-        for handle in sorted(added):
+        for handle in sorted(added - self._handed_over):
             if handle in self._replicas:
                 self.seen["adopted back"] += 1
                 self._given_up.discard(handle)
@@ -173,7 +184,7 @@ class Judge:
                 self._check_conditions(running[handle].job)
                 if not handle.startswith(tuple(each.boot for each in self._world.machines)):
                     self.excused.add(handle)  # its machine has rebooted, unknown to the server
-        self._windows.committed(running, added)
+        self._windows.committed(running, added - self._handed_over)
         if added:
             self._check_quotas([running[handle] for handle in sorted(added)], running.values())
         for feature in self._world.features:
@@ -297,11 +308,31 @@ class Judge:
     def excuse_losses(self, machine):
         self.excused |= {h for h, replica in self._replicas.items() if replica.node == machine.name}
 
+    def permit_taken(self, handle, predecessor):
+        """Judges a successor when its turn comes, since the server stores its start only later."""
+        job_ids = [job_id for job_id, stored in self.successors().items() if stored == handle]
+        if not job_ids or (job := self.jobs[job_ids[0]]).status != "pending":
+            self._fail(f"{handle} has a permit, and no such successor is stored")
+            return
+        self._world.timeline.tell(f"the keeper of {predecessor} takes the permit of {job.id}")
+        self._permits[handle] = job
+        self._check_conditions(job)
+        for feature in self._world.features:
+            feature.permit_taken(job, predecessor)
+
+    def successor_locked(self, handle):
+        flags = False, False, [], False, handle, [], None
+        self._replicas[handle] = Replica(self._permits[handle], 1, 0, "server", *flags)
+        self._handed_over.add(handle)
+        self._windows.note_launch(handle)
+        for feature in self._world.features:
+            feature.successor_locked(handle)
+
     def run_began(self, run):
         """So what runs is what is stored, and the quotas that hold there hold on the machines."""
         if run.handle in self.runs:
             self._fail(f"{run} was started twice")
-        if run.handle not in self._running.keys() | self._given_up:
+        if run.handle not in {*self._running, *self._given_up, *self.successors().values()}:
             self._fail(f"{run} began, and no such attempt is stored")
         self.runs[run.handle] = run
         for gpu in run.gpus:

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from asyncio import get_running_loop
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from dibs.home import Home
 from dibs.model.backend_messages import GpuFinding, NodeChanged
 from dibs.model.node import Node, Place
 from dibs.node.gpus.simulated import SimulatedGpus
+from dibs.node.keeper.hand_over import PERMIT_PATIENCE_SECONDS, HandOver, NoPermitYet
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.record import Record
 from dibs.node.keeper.stopping.warning import LimitWarning
@@ -172,13 +173,16 @@ class Run:
 class Keeper:
     """Keeps to the protocol of `dibs.node.keeper`, with timers in place of its blocking calls."""
 
-    def __init__(self, machine, path, when_released):
+    def __init__(self, machine, path, when_released, pool):
         self._machine, self._path, self.handle = machine, path, os.path.basename(path)
+        self._pool = pool
         self.watchers, self._files = [when_released], ExitStack()
         self._state, self._stopping, self._timer = {}, False, None
-        machine.kernel.call_later(
-            machine.world.chance.choice((0, 0, 0.01, SLOWEST_KEEPER_SECONDS)), self._take_over
-        )
+        self._begin()
+
+    def _begin(self):
+        delay = self._machine.world.chance.choice((0, 0, 0.01, SLOWEST_KEEPER_SECONDS))
+        self._machine.kernel.call_later(delay, self._take_over)
 
     def let_go(self):
         """As it does when it is done, and when it is killed."""
@@ -263,20 +267,85 @@ class Keeper:
 
     def _finish(self, result):
         end = {"ended_at": self._machine.wall(), "ended_by_itself": bool(result) > self._stopping}
-        self._record.write_status(self._state | result | end)
-        self.let_go()
+        status = self._state | result | end | {"peak_memory": 2**20, "cpu_seconds": 0.0}
+        self._record.write_status(status)
+        if hand_over := HandOver.after(self._record, status, lambda: self._pool.process.alive):
+            when_released = self.watchers.pop(0)
+            self.let_go()
+            SuccessorKeeper(self._machine, self._path, when_released, self._pool).go_on(hand_over)
+        else:
+            self.let_go()
+
+
+class SuccessorKeeper(Keeper):
+    """A keeper between two attempts, which may be held up or killed at each step of its way."""
+
+    def _begin(self):
+        self._predecessor = self._machine.world.judge.runs[self.handle]
+        self.handle = f"after {self.handle}"
+        self._machine.keepers[self.handle] = self
+
+    def go_on(self, hand_over):
+        self._hand_over = self._files.enter_context(closing(hand_over))
+        self._give_up_at = None
+        self._then(self._take_permit)
+
+    def _then(self, step, *arguments):
+        delay = self._machine.world.chance.choice((0, 0, 0, 0.001, 0.001, 0.025))
+        self._timer = self._machine.kernel.call_later(delay, step, *arguments)
+
+    def _take_permit(self):
+        kernel = self._machine.kernel
+        try:
+            permit = self._hand_over.take_permit()
+        except NoPermitYet:
+            if self._give_up_at is None:
+                self._give_up_at = kernel.time() + PERMIT_PATIENCE_SECONDS
+                self._pool.process.call_later(0, self._pool.when_out_of_permits)
+            if kernel.time() < self._give_up_at:
+                self._timer = kernel.call_later(0.01, self._take_permit)
+                return
+            permit = None
+        if permit:
+            self._machine.world.judge.permit_taken(permit.handle, self._predecessor)
+            self._then(self._lock, permit)
+        else:
+            self.let_go()
+
+    def _lock(self, permit):
+        try:
+            self._path = self._files.enter_context(self._hand_over.lock(permit)).path
+        except FileNotFoundError:
+            self._machine.world.judge.seen["successor withdrawn at the last moment"] += 1
+            self.let_go()
+            return
+        self._machine.keepers[permit.handle] = self._machine.keepers.pop(self.handle)
+        self.handle = permit.handle
+        self._machine.world.judge.successor_locked(permit.handle)
+        self._then(self._claim, permit)
+
+    def _claim(self, permit):
+        self._hand_over.claim(permit)
+        for feature in self._machine.world.features:
+            feature.successor_claimed(self._predecessor)
+        self._then(self._start)
+
+    def _start(self):
+        self._files.close()
+        del self._machine.keepers[self.handle]
+        self._take_over()
 
 
 class Pool:
     """Stands in for `KeeperPool`."""
 
-    def __init__(self, process):
-        self._process = process
+    def __init__(self, process, when_out_of_permits):
+        self.process, self.when_out_of_permits = process, when_out_of_permits
 
     def hand_over(self, path, when_released):
-        process = self._process
+        process = self.process
         process.machine.world.maybe_crash(process, "between a record and its keeper")
-        Keeper(process.machine, path, lambda: process.call_later(0, when_released))
+        Keeper(process.machine, path, lambda: process.call_later(0, when_released), self)
 
 
 class Monitor:

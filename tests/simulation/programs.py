@@ -67,6 +67,17 @@ class FaultyDatabase:
             raise Unavailable(f"cannot write to the database: {fault}")
 
 
+def _close_descriptors(lineup):
+    """Does what the kernel would for a dead server, whose last steps may yet unwind."""
+    for descriptor in (lineup._fifo, lineup._journal):
+        if descriptor >= 0:
+            os.close(descriptor)
+    lineup._fifo = lineup._journal = -1
+    lineup.is_enabled = False
+    lineup._out.clear()
+    lineup._waiting.clear()
+
+
 class Server(Machine):
     service = None  # while it is up
 
@@ -111,7 +122,9 @@ class Server(Machine):
             local = self.backend(store.installation, report_perhaps_twice)
             hub = Hub(local.files, report_perhaps_twice)
             hub.snapshot_source = local
-            return Mortal(local.files, local, hub)
+            local.lineup.is_enabled = True
+            process.when_killed.append(partial(_close_descriptors, local.lineup))
+            return Mortal(local.files, local, hub, lineup=local.lineup)
 
         world.judge.server_woke()
         try:

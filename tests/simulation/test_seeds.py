@@ -44,7 +44,7 @@ def test_every_promise_holds_through_random_faults():
     rare += ["run on a chosen node", "deletion", "broken GPU", "rested GPU", "stop of an idle job"]
     rare += ["edit of a whole group", "notice of an eviction", "result", "error line"]
     rare += ["run in an earlier attempt's tree", "removal of a tree", "timeout after a warning"]
-    rare += ["requeue at a job's own request"]
+    rare += ["requeue at a job's own request", "hand-over"]
     if SEEDS >= ENOUGH:
         for what in (*RATES, *blows, "database outage", *rare):
             assert f" {what}\n" in counted

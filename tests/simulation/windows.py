@@ -41,7 +41,7 @@ class WindowJudge:
         for handle, replica in running.items():
             job, is_new = replica.job, handle in added and handle not in self._launched
             if is_new:
-                self._launched[handle] = timeline.now, self._windows
+                self.note_launch(handle)
             if any({card["uuid"] for card in each} & {*replica.uuids} for each in booked):
                 self.threatened.add((job.id, replica.attempt))
             limit, began = job.asked("time_limit"), self._launched[handle][0]
@@ -59,6 +59,9 @@ class WindowJudge:
                 ends -= BOOKING_OVERRUN_SECONDS if is_booking else 0
                 if ends > window.starts and not (replica.is_to_stop or self._has_jumped()):
                     timeline.fail(f"{job.id} runs into a window, and no stop is planned")
+
+    def note_launch(self, handle):
+        self._launched[handle] = self._world.timeline.now, self._windows
 
     def _check_empty(self, window):
         """A job that was launched with the window in view is gone, even without the server."""

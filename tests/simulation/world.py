@@ -87,7 +87,7 @@ class World:
         self.features = [kind(self) for kind in FEATURES if kind in features]
         self.timeline.tell(f"features: {[type(each).__name__ for each in self.features]}")
         self._rates = {fault: rate for fault, rate in RATES.items() if chance.random() < 0.5}
-        blows = [self._kill, self._freeze, self._reboot, self._partition, self._partition]
+        blows = [self._kill, self.freeze, self.reboot, self._partition, self._partition]
         blows += [self._kill_keeper, self._jump_clock, self._take_database_away, self._fill_disk]
         for blow in chance.choices(chance.sample(blows, 4), k=chance.randint(1, 5)):
             self.fate.call_at(chance.triangular(0, STORMY_SECONDS, 4), blow)
@@ -163,14 +163,14 @@ class World:
         self.faults["kill"] += 1
         self.crash(self.chance.choice(self.machines), "between two steps")
 
-    def _freeze(self):
-        machine, seconds = self.chance.choice(self.machines), self._a_while()
+    def freeze(self, machine=None):
+        machine, seconds = machine or self.chance.choice(self.machines), self._a_while()
         self.note("freeze", f"{machine.name}, for {seconds:.1f}s")
         machine.program.freeze()
         self.fate.call_later(seconds, machine.program.thaw)
 
-    def _reboot(self):
-        machine = self.chance.choice(self.machines)
+    def reboot(self, machine=None):
+        machine = machine or self.chance.choice(self.machines)
         self.note("reboot", machine.name)
         self.judge.excuse_losses(machine)
         machine.cut_power()

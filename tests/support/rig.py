@@ -103,7 +103,7 @@ class Rig:
         self.store = Store.open(self.db)
         self.all.append(self)
         self.clock, self.backend, self.cloud = HandClock(), NotingBackend(gpus), NotingCloud()
-        self.workers = NoWorkers()
+        self.workers, self.lineup = NoWorkers(), None
         self.settings = {"default_unix_user": "nobody", "trusted_users": "all"} | settings
         self._start()
         self.add_user(BOB.name, "admin")
@@ -135,7 +135,8 @@ class Rig:
         self._start()
 
     def _start(self):
-        backends = Backends(self.backend.files, self.backend, self.workers, self.cloud)
+        places = self.backend, self.workers, self.cloud
+        backends = Backends(self.backend.files, *places, lineup=self.lineup)
         self.controller = Controller(self.store, backends, self.clock, self.settings)
         self.controller.recover()
         self.controller.turn()

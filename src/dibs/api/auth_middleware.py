@@ -55,6 +55,7 @@ class AuthMiddleware:
                 cut_off, message = True, {**message, "body": b"", "more_body": False}
             await send(message)
 
+        self._service.catch_up()
         if method is None and scope["path"] == STREAM_PATH:
             return await self._open_stream(credentials, receive, send)
         if method is None:  # any other WebSocket

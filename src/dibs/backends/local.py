@@ -20,6 +20,7 @@ from dibs.model.backend_messages import (
     Holding,
     Launch,
     Report,
+    SuccessorsWanted,
     TreeCheck,
 )
 from dibs.model.errors import Unavailable
@@ -30,6 +31,7 @@ from dibs.model.streams import SnapshotTask, Stream, StreamClosed, StreamRequest
 from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
 from dibs.node.job_files import JobFiles
+from dibs.node.lineup import Lineup
 from dibs.node.monitor import Monitor, busy_ports, is_port_free
 from dibs.node.runner import Runner
 from dibs.node.streams.context import NodeContext
@@ -63,6 +65,13 @@ class LocalBackend(HostBackend):
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._runner.results = home.results_of(installation)
         self._monitor = Monitor(machine, survey, report, self._runner.keeper_of)
+        self._runner.when_out_of_permits = lambda: report(SuccessorsWanted())
+        self.lineup = Lineup(
+            home.records_of(installation),
+            self._runner,
+            lambda ref: self._monitor.hold(ref, Holding()),
+            self._note_end,
+        )
         self._context = NodeContext(home, installation, self.files, self._runner)
         self._last_end = -math.inf  # when an attempt last ended, by the event loop's clock
         self._trees = TreeChecker(report)
@@ -144,6 +153,7 @@ class LocalBackend(HostBackend):
 
     def release(self, ref: AttemptRef) -> None:
         self._runner.release(ref)
+        self.lineup.release(ref)
 
     def erase(self, jobs: Sequence[tuple[str, int]]) -> None:
         def erase_all() -> None:
@@ -221,6 +231,9 @@ class LocalBackend(HostBackend):
             self._report(AttemptEnded(ref=ref, ending=Ending.UNSTARTED, detail=cause))
 
     def _ended(self, ended: AttemptEnded) -> None:
+        self._report(self._note_end(ended))
+
+    def _note_end(self, ended: AttemptEnded) -> AttemptEnded:
         self._last_end = self._loop.time()
         idle = self._monitor.let_go(ended.ref)
-        self._report(replace(ended, idle_gpu_seconds=idle) if idle else ended)
+        return replace(ended, idle_gpu_seconds=idle) if idle else ended

@@ -1,11 +1,18 @@
 """What the control loop needs of a place that runs attempts."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
-from dibs.model.backend_messages import AttemptRef, CloudLaunch, Holding, Launch, TreeCheck
+from dibs.model.backend_messages import (
+    AttemptEnded,
+    AttemptRef,
+    CloudLaunch,
+    Holding,
+    Launch,
+    TreeCheck,
+)
 from dibs.model.cloud import CloudProgress
 from dibs.model.errors import Invalid
 from dibs.model.node import GpuUse, Node, Place
@@ -107,6 +114,48 @@ class HostBackend(Backend[Launch], Protocol):
         """Removes the files of deleted jobs, given each one's id and number of attempts."""
 
 
+class SuccessorBackend(Protocol):
+    """Lets this machine's keepers start waiting jobs themselves, each as another job completes."""
+
+    @property
+    def started(self) -> Mapping[str, float]:
+        """When each successor started, by handle, until the next `offer` or `extend`."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing is left of any offer."""
+
+    def recover(self, offered: Sequence[AttemptRef]) -> list[AttemptRef]:
+        """Recalls an earlier server's successors. Returns those that have started, to adopt."""
+
+    def room(self) -> int:
+        """Returns how many more it could take. No earlier server's offers may be stored by now."""
+
+    def is_waiting(self, handle: str) -> bool:
+        """Whether it has that successor, which has not started."""
+
+    def has_news(self) -> bool:
+        """Whether a successor has started."""
+
+    def collect(self, recall: bool) -> list[AttemptEnded]:
+        """Brings `started` up to date, and returns the ends of the predecessors, each once.
+
+        After a recall, no other successor starts until the next `offer`.
+        """
+
+    def offer(
+        self,
+        order: Sequence[str],
+        launches: Sequence[Launch],
+        predecessors: Collection[str],
+        deadline: float,
+    ) -> None:
+        """Replaces the recalled successors. It takes handles, and the launches of the new ones."""
+
+    def extend(self, launches: Sequence[Launch]) -> None:
+        """Adds successors behind those that are out."""
+
+
 class CloudBackend(Backend[CloudLaunch], Protocol):
     """A cloud provider. Its `start` also resumes an attempt that an earlier server left."""
 
@@ -201,6 +250,7 @@ class Backends(NamedTuple):
     cloud: CloudBackend | None = None
     cluster: ClusterBackend | None = None
     local_jobs: bool = True  # whether the server's own machine takes any
+    lineup: SuccessorBackend | None = None
 
     def at(self, place: Place) -> Backend[Any]:
         if place is Place.LOCAL:

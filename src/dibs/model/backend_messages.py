@@ -254,6 +254,10 @@ class QueuesChanged(Struct, frozen=True):
     """A report that the cluster's queues have changed."""
 
 
+class SuccessorsWanted(Struct, frozen=True):
+    """A report that a keeper has found no successor to start, and waits for one."""
+
+
 class FilesErased(Struct, frozen=True):
     job_ids: tuple[str, ...]
 
@@ -271,6 +275,7 @@ Report = (
     | NodeChanged
     | NodeGone
     | QueuesChanged
+    | SuccessorsWanted
     | FilesErased
     | TreeChecked
     | WorkerReport

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import dibs
 from dibs.node.inheritance import make_ordinary
+from dibs.node.keeper.hand_over import NO_PERMIT
 
 # shutil would load three compression libraries, which cost each keeper 0.4 MiB and are never used.
 _BOOT = (
@@ -22,7 +23,8 @@ _IDLE_SECONDS = 10
 class KeeperPool:
     """Gets keepers from the spawner, and reuses idle ones: a fork costs more than a short job."""
 
-    def __init__(self) -> None:
+    def __init__(self, when_out_of_permits: Callable[[], None]) -> None:
+        self._when_out_of_permits = when_out_of_permits
         self._loop = asyncio.get_running_loop()
         self._spawner: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._idle: list[socket.socket] = []
@@ -31,7 +33,7 @@ class KeeperPool:
         self._idle.append(self._new_keeper())
 
     def hand_over(self, record_path: str, when_released: Callable[[], None]) -> None:
-        """Gives a record to a keeper. Calls `when_released` when that unlocks it, or dies."""
+        """Gives a record to a keeper. Calls `when_released` when that is idle, or dies."""
         while True:
             reused = bool(self._idle)
             keeper = self._idle.pop() if reused else self._new_keeper()
@@ -87,13 +89,16 @@ class KeeperPool:
 
     def _on_readable(self, keeper: socket.socket) -> None:
         try:
-            alive = bool(keeper.recv(1))
+            message = keeper.recv(1)
         except BlockingIOError:
             return
         except OSError:
-            alive = False
+            message = b""
+        if message == NO_PERMIT:
+            self._when_out_of_permits()
+            return
         when_released = self._busy.pop(keeper, None)
-        if alive:
+        if message:
             self._idle.append(keeper)
             if self._trimming is None and len(self._idle) > 1:
                 self._trimming = self._loop.call_later(_IDLE_SECONDS, self._trim)

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-_MOST = 4
+_MOST = 128  # successors have theirs made and released in batches
 _LARGEST_BYTES = 64 * 1024
 
 

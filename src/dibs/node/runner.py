@@ -58,13 +58,23 @@ def new_handle(boot: str) -> str:
     return f"{boot}-{secrets.token_hex(8)}"
 
 
+class _Keeper(msgspec.Struct):
+    """A keeper at work, with its attempt: the one that it was given, or the latest successor."""
+
+    ref: AttemptRef
+
+
 class Runner:
     def __init__(
         self, records: str, files: JobFiles, report: Callable[[AttemptEnded], None]
     ) -> None:
         self._records, self._files, self._report = records, files, report
         self._loop = asyncio.get_running_loop()
-        self._pool = KeeperPool()
+        self.catch_up: Callable[[], None] = lambda: None  # has `pass_on` called for each hand-over
+        self.when_out_of_permits: Callable[[], None] = lambda: None
+        self._pool = KeeperPool(lambda: self.when_out_of_permits())
+        self._keepers: dict[str, _Keeper] = {}  # by the handle of each one's attempt
+        self.known_ends: dict[str, RunStatus] = {}  # by handle, for records that a reboot has lost
         self._boot = read_boot_id()
         # The same after a restart, and unlike that of any other queue on the machine.
         digest = hashlib.sha256(os.fsencode(os.path.basename(records))).digest()
@@ -79,9 +89,27 @@ class Runner:
 
     def start(self, launch: Launch) -> None:
         """Hands a launch to a keeper. If it raises OSError, nothing has started."""
-        ref = launch.ref
+        keeper = _Keeper(ref := launch.ref)
         self._create_record(launch)
-        self._pool.hand_over(self._path(ref), lambda: self._examine(ref, first_keeper=True))
+        self._pool.hand_over(self._path(ref), lambda: self._examine_last(keeper))
+        self._keepers[ref.handle] = keeper
+
+    def prepare_successor(self, launch: Launch) -> None:
+        """Makes a record, and hands it to no keeper."""
+        self._files.set_aside_log(launch.ref)
+        self._create_record(launch, may_pass_on=True)
+
+    def is_kept(self, handle: str) -> bool:
+        """Whether one of this server's own keepers has the attempt, as far as is known."""
+        return handle in self._keepers
+
+    def pass_on(
+        self, predecessor: str, successor: AttemptRef, report: Callable[[AttemptEnded], None]
+    ) -> None:
+        """Notes that a keeper has gone on to a successor, and reports its predecessor's end."""
+        keeper = self._keepers[successor.handle] = self._keepers.pop(predecessor)
+        ended, keeper.ref = keeper.ref, successor
+        self._examine(ended, first_keeper=True, report=report)
 
     def stop(self, ref: AttemptRef) -> None:
         self._stopped.add(ref.handle)
@@ -141,8 +169,18 @@ class Runner:
     def _path(self, ref: AttemptRef) -> str:
         return f"{self._records}/{ref.handle}"
 
+    def _examine_last(self, keeper: _Keeper) -> None:
+        with suppress(OSError):  # a successor that is missed here is adopted when it is recalled
+            self.catch_up()
+        del self._keepers[keeper.ref.handle]
+        self._examine(keeper.ref, first_keeper=True)
+
     def _examine(
-        self, ref: AttemptRef, recovering: bool = False, first_keeper: bool = False
+        self,
+        ref: AttemptRef,
+        recovering: bool = False,
+        first_keeper: bool = False,
+        report: Callable[[AttemptEnded], None] | None = None,
     ) -> None:
         """Reports the attempt's end if it has ended, and otherwise arranges to look again."""
         try:
@@ -158,19 +196,18 @@ class Runner:
             # Whatever kept it from starting may do so again at once.
             self._loop.call_later(_RETRY_SECONDS, self._report, ended)
         elif ended:
-            self._report(ended)
+            (report or self._report)(ended)
 
     def _read_end(self, ref: AttemptRef) -> AttemptEnded | None:
         """Returns how the attempt ended, or None after arranging to look again."""
         path = self._path(ref)
         rebooted = not ref.handle.startswith(self._boot)
-        lost_in_reboot = AttemptEnded(ref=ref, ending=Ending.LOST, detail="the machine rebooted")
         unstarted = AttemptEnded(
             ref=ref, ending=Ending.UNSTARTED, detail="its launch was interrupted"
         )
         if not os.path.exists(path):
             if rebooted:
-                return lost_in_reboot
+                return self._end_before_reboot(ref)
             if not os.path.exists(self._files.log_path(ref.job_id, ref.number, ref.rank)):
                 return unstarted
             # The log shows that it started, so someone removed its record. Given an order with no
@@ -184,7 +221,7 @@ class Runner:
             if "ended_at" in (status := record.status()):
                 return _ended(ref, status, record.result() if "has_result" in status else None)
             if rebooted:
-                return lost_in_reboot
+                return self._end_before_reboot(ref)
             if not record.claimed:
                 # Removed under the lock, so that a keeper that comes late starts nothing.
                 os.unlink(path)
@@ -193,15 +230,22 @@ class Runner:
         self._pool.hand_over(path, lambda: self._examine(ref))
         return None
 
+    def _end_before_reboot(self, ref: AttemptRef) -> AttemptEnded:
+        if status := self.known_ends.get(ref.handle):
+            return _ended(ref, status, None)
+        return AttemptEnded(ref=ref, ending=Ending.LOST, detail="the machine rebooted")
+
     def _await_release(self, ref: AttemptRef) -> None:
         with suppress(OSError), Record(self._path(ref)) as record:
             record.lock(wait=True)
         with suppress(RuntimeError):  # the server has stopped
             self._loop.call_soon_threadsafe(self._examine, ref)
 
-    def _create_record(self, launch: Launch, claimed: bool = False) -> None:
+    def _create_record(
+        self, launch: Launch, claimed: bool = False, may_pass_on: bool = False
+    ) -> None:
         path = self._path(launch.ref)
-        content = Record.content(_encoded(self._order(launch)), claimed)
+        content = Record.content(_encoded(self._order(launch)), claimed, may_pass_on)
         if not self._record_pool.become(path, content):
             Record.create(path, content)
 

@@ -17,7 +17,7 @@ Read `decision` first: it is the whole policy in outline.
                explain/              why a job waits, in words and numbers
     Support    state                 what lasts from one decision to the next
                upkeep                keeps nodes and waiting jobs in step with blackouts and time
-               copies                what rebuilds the state, for trials and forecasts
+               lookahead/            `copies` for trials and forecasts; the sure `succession`
                tentative_plan        this decision's starts and evictions, which can be taken back
                prefilter             quick checks that skip jobs which cannot start; no policy
                capped_queues         queues that their own capability holds back, which are skipped

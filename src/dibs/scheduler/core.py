@@ -15,13 +15,14 @@ from dibs.model.reasons import Reason
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
-from dibs.scheduler import copies, decision, fitting, messages
+from dibs.scheduler import decision, fitting, messages
 from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.blackouts import Interruption
 from dibs.scheduler.capped_queues import CappedQueues
 from dibs.scheduler.eviction.candidates import borrowed_gpus
 from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
+from dibs.scheduler.lookahead import copies, succession
 from dibs.scheduler.messages import Blackout, Change, Plan, SchedJob
 from dibs.scheduler.placement.gpu_choice import GpuKind
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -232,6 +233,17 @@ class Scheduler:
             held = self._allocations.gpus_of_user
             use.holding = {user: gpus / UNIT for user, gpus in held.items() if gpus}
         return plan
+
+    def succession(
+        self, node: str, like: SchedJob, held: Iterable[str] | None = None
+    ) -> succession.Succession | None:
+        """Returns who takes the room of such jobs as they end there. Ask it after a decision.
+
+        If `held` is given, each such end releases the next of those jobs.
+        """
+        if held is None:
+            return succession.find(self._state, node, like)
+        return succession.find_among_held(self._state, node, like, held)
 
     def next_change(self) -> float:
         """Returns when time alone could next let a job move, which may be in the past."""

@@ -21,6 +21,7 @@ from dibs.api.joining import ServerInfo, address_for_jobs, login_command
 from dibs.backends.local import LocalBackend
 from dibs.backends.protocol import Backends
 from dibs.backends.workers import Hub
+from dibs.control.execution import successors
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.policy.start_checks import NO_PROVIDER
 from dibs.control.services.facade import Service
@@ -61,6 +62,7 @@ from dibs.server.storage.home_binding import (
     claim_file,
     claim_shared,
     has_files,
+    is_beside_database,
     refuse_unknown_jobs,
 )
 from dibs.server.storage.old_failures import read_old_failures
@@ -240,7 +242,8 @@ async def _serve(
             from dibs.backends.replicate.provider import ReplicateProvider
 
             cloud = ReplicateProvider(options.cloud, local.files, report)
-        return Backends(local.files, local, hub, cloud, cluster, options.local_jobs)
+        local.lineup.is_enabled = is_beside_database(home, options.database)
+        return Backends(local.files, local, hub, cloud, cluster, options.local_jobs, local.lineup)
 
     loop = ControlLoop(store, make_backends, SystemClock(read_boot_id()), options.settings)
     raise_file_limit()
@@ -271,6 +274,8 @@ async def _serve(
     watching_accounts = asyncio.create_task(account_watch.watch(loop))
     await server.serve(listeners)
     watching_accounts.cancel()
+    with suppress(Unavailable):
+        await loop.do(successors.stop)
     trimming.cancel()
     expiring_logs.cancel()
     catching_up.cancel()

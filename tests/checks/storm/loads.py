@@ -59,7 +59,7 @@ def plain_jobs(client, queue):
 def short_jobs(client):
     """Jobs that end at once, so that kills fall between one job and the next."""
     for name in _names(client, "short", 0.5, 4):
-        most = client.chance.choice((1, 1, 2))
+        most = client.chance.choice((1, 1, 2, None))
         body = {"command": _command(client, name, [0]), "array": "1-25", "max_parallel": most}
         body |= {"gpus": client.chance.choice((0, 1)), "queue": QUEUES[0], "priority": 50}
         reply = client.submit(name, Submission("short", 25, in_order=most == 1), body)

@@ -7,6 +7,7 @@ from tests.simulation.features.bookings import Bookings
 from tests.simulation.features.deletions import Deletions
 from tests.simulation.features.gpu_faults import GpuFaults
 from tests.simulation.features.group_edits import GroupEdits
+from tests.simulation.features.hand_overs import HandOvers
 from tests.simulation.features.idle_jobs import IdleJobs
 from tests.simulation.features.nodes import ChosenNodes
 from tests.simulation.features.notices import Notices
@@ -22,6 +23,7 @@ FEATURES = (
     Deletions,
     GpuFaults,
     GroupEdits,
+    HandOvers,
     IdleJobs,
     Notices,
     Results,

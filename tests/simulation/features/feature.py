@@ -28,6 +28,15 @@ class Feature:
     def stop_arrived(self, run):
         """Judges a stop from the server that has reached a replica."""
 
+    def permit_taken(self, job, predecessor):
+        """Judges a keeper that is about to start a successor, given the run that it has ended."""
+
+    def successor_locked(self, handle):
+        """Notes that the server can no longer withdraw a successor."""
+
+    def successor_claimed(self, predecessor):
+        """Notes that a successor's entry is on disk, with the end of that run."""
+
     def check_attempt(self, job, attempt, runs):
         """Judges an attempt at the end, given its ranks' runs, with None for any that had none."""
 

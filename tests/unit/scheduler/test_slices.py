@@ -114,7 +114,7 @@ def test_a_short_history_leaves_out_the_tail_of_a_sweep_but_not_its_demand_or_wh
 
 @pytest.mark.parametrize("seed", [0, -1, 2, -3])
 def test_a_short_history_decides_as_the_whole_one(seed, monkeypatch):
-    monkeypatch.setattr("dibs.scheduler.copies._SHORT_LINE", 1)
+    monkeypatch.setattr("dibs.scheduler.lookahead.copies._SHORT_LINE", 1)
     world = World(seed)
     for step in range(8):
         world.something_happens()

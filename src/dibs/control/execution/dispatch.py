@@ -84,6 +84,23 @@ def cloud_launch(state: StateView, job: JobRecord, attempt: Attempt) -> CloudLau
     return cloud_launch_for(job, ref_to(job, attempt), payload, attempt.remote or CloudProgress())
 
 
+def launch_ahead(state: State, job: JobRecord, placement: Placement) -> Launch:
+    """Returns the launch of a job of one replica that is yet to start, and changes nothing."""
+    attempt, sites = _next_attempt(state, job, placement, state.now())
+    return _launches(state, job, attempt, sites)[0]
+
+
+def record_start(state: State, job: JobRecord, attempt: Attempt, where: str) -> None:
+    """Makes the attempt the job's running one. The scheduler is not told."""
+    job.move_to(Status.RUNNING)
+    state.stop_waiting(job)
+    job.attempts.append(attempt)
+    job.started_at = job.started_at or attempt.started_at
+    state.spending.track(job)
+    source_check.order_check(state, job)
+    state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
+
+
 def _review_prerequisites(state: State) -> None:
     def is_waiting(job_id: str) -> bool:
         return state.jobs[job_id].status is Status.PENDING
@@ -128,16 +145,9 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
         worker = state.fleet.worker_named(replica.node) if replica.place is Place.WORKER else None
         if worker and not worker.persistent:
             state.fleet.store(replace(worker, spent=True))
-    job.move_to(Status.RUNNING)
-    state.stop_waiting(job)
-    job.attempts.append(attempt)
-    job.started_at = job.started_at or attempt.started_at
-    state.spending.track(job)
+    record_start(state, job, attempt, _describe_place(job, attempt, sites))
     if attempt.parts[0].grace:
         state.reschedule(job)
-    source_check.order_check(state, job)
-    where = _describe_place(job, attempt, sites)
-    state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
     return True
 
 

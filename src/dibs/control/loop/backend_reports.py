@@ -15,6 +15,7 @@ from dibs.model.backend_messages import (
     QueuesChanged,
     Report,
     StraySettled,
+    SuccessorsWanted,
     TreeChecked,
 )
 from dibs.model.node import Place
@@ -39,6 +40,8 @@ def take(state: State, report: Report) -> None:
             state.fleet.remove_from_cluster(name)
         case QueuesChanged():
             cluster_sync.follow(state)
+        case SuccessorsWanted():
+            pass  # every turn adds successors
         case FilesErased(job_ids):
             state.note_erased(job_ids)
         case TreeChecked():

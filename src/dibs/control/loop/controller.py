@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends.protocol import Backends
-from dibs.control.execution import containment, silence
+from dibs.control.execution import containment, silence, successors
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.jobs import approvals, environments, restore_holds
 from dibs.control.loop import backend_reports, deferred_errors
@@ -20,7 +20,7 @@ from dibs.control.state.clock import Clock
 from dibs.control.state.effects import Effect
 from dibs.control.state.job_errors import JobError, is_outage, log_cause
 from dibs.control.state.live import State
-from dibs.model.backend_messages import Report
+from dibs.model.backend_messages import FilesErased, Report, SuccessorsWanted, TreeChecked
 from dibs.model.errors import DibsError, NoRoom, Unavailable
 from dibs.model.transaction import Changes
 from dibs.store import Store
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 Command = Callable[[State], Any]
 
 _RETRY_SECONDS = 1.0
+# No decision depends on these, so they recall no successor.
+_QUIET_REPORTS = SuccessorsWanted, TreeChecked, FilesErased
 
 
 class _InputError(Exception):
@@ -120,20 +122,20 @@ class Controller:
         state = self._state
         if state is None or self._trouble:
             return _RETRY_SECONDS
-        waits = [end - state.now() for end in state.cancel_pause.until.values() if end < math.inf]
+        waits = [_seconds_to_timer(state)]
         if self._reports or state.blamed:
             waits.append(_RETRY_SECONDS)
-        if state.approvals:
-            waits.append(next(iter(state.approvals.values())).expires_steady - state.now())
-        if (hour := state.prerequisites.calendar.seconds_to_next()) is not None:
-            waits.append(hour)
+        if state.successors.offered:
+            waits.append(min(successors.TAKE_IN_SECONDS, state.successors.review_at - state.now()))
         # A budget starts afresh with nothing else happening.
         if state.settings.polling_enabled or state.deferred or state.spending.limited:
             waits.append(poll_seconds)
-        timers = state.fleet.next_rest_end, state.closures.next_review(), state.next_notice_end
-        if (change := min(state.scheduler.next_change(), *timers)) < math.inf:
-            waits.append(change - state.now())
-        return min(waits, default=None)
+        return min(waits) if min(waits) < math.inf else None
+
+    def has_hand_overs(self) -> bool:
+        """Whether a successor has started, which the state does not show yet."""
+        lineup = self._backends.lineup
+        return bool(lineup and not self._trouble and lineup.has_news())
 
     def _turn_without_culprits(self, commands: Sequence[Command]) -> list[Any]:
         """Makes a turn. After an error in one job, report or command, makes it again without that.
@@ -210,6 +212,7 @@ class Controller:
             self.version += 1
             self._act(state, changes, [e for e in effects if e.still_due(state, changes)])
         state.blamed |= blamed
+        is_quiet = self._take_hand_overs(state, may_be_quiet=not commands)
         containment.fail_blamed(state)
         if self._is_newly_loaded:
             self._is_newly_loaded = False
@@ -217,15 +220,14 @@ class Controller:
             approvals.complete_older_requests(state)
         for index, report in enumerate(self._reports):
             self._take(index, report, state)
-        approvals.expire(state)
+        if not is_quiet:
+            approvals.expire(state)
         results = [
             refused[index] if index in refused else self._run(index, command, state)
             for index, command in enumerate(commands)
         ]
-        cluster_sync.follow(state)
-        began = self._clock.monotonic()
-        dispatch(state)
-        self.counters.decisions.add((decided := self._clock.monotonic()) - began)
+        self._decide(state, is_quiet)
+        decided = self._clock.monotonic()
         recipients.follow(state)
         environments.erase_completed(state)
         restore_holds.forget_released(state)
@@ -250,6 +252,29 @@ class Controller:
             self.counters.count(changes, state.queues)
             log_committed(changes)
         return results
+
+    def _take_hand_overs(self, state: State, may_be_quiet: bool) -> bool:
+        """Takes in what keepers have started. Recalls the other successors, or returns True."""
+        lineup = self._backends.lineup
+        if lineup is None or lineup.is_idle:
+            return False
+        is_quiet = may_be_quiet and successors.may_stay_out(state, lineup)
+        is_quiet = is_quiet and all(isinstance(each, _QUIET_REPORTS) for each in self._reports)
+        self._reports += lineup.collect(recall=not is_quiet)
+        successors.take_in(state, lineup)
+        return is_quiet
+
+    def _decide(self, state: State, is_quiet: bool) -> None:
+        lineup = self._backends.lineup
+        if lineup and is_quiet:
+            successors.extend(state, lineup)
+            return
+        cluster_sync.follow(state)
+        began = self._clock.monotonic()
+        dispatch(state)
+        self.counters.decisions.add(self._clock.monotonic() - began)
+        if lineup:
+            successors.renew(state, lineup, lambda: _seconds_to_timer(state))
 
     def _take(self, index: int, report: Report | DeferredError, state: State) -> None:
         try:
@@ -276,3 +301,13 @@ class Controller:
         changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
         self.touched += [job.id for job in (*changed, *changes.deleted_jobs)]
         self._reports += EffectRunner(state).run(effects)
+
+
+def _seconds_to_timer(state: State) -> float:
+    """Returns the seconds until time alone may change a decision."""
+    times = [state.scheduler.next_change(), state.fleet.next_rest_end, state.next_notice_end]
+    times += [state.closures.next_review(), *state.cancel_pause.until.values()]
+    if state.approvals:
+        times.append(next(iter(state.approvals.values())).expires_steady)
+    hour = state.prerequisites.calendar.seconds_to_next()
+    return min(min(times) - state.now(), math.inf if hour is None else hour)

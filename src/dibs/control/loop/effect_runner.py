@@ -12,7 +12,7 @@ from dibs.control.state import effects
 from dibs.control.state.effects import RUN_ORDER, Effect, ReplicaEffect, StartReplica
 from dibs.control.state.job_errors import log_cause
 from dibs.control.state.live import State
-from dibs.model.backend_messages import AttemptRef
+from dibs.model.backend_messages import AttemptRef, Holding
 from dibs.model.errors import Unavailable
 from dibs.model.job import holding_of, live_refs
 from dibs.model.node import Place
@@ -50,8 +50,9 @@ class EffectRunner:
         refs = [ref for job in running for ref in live_refs(job, job.attempts[-1])]
         refs = [ref for ref in refs if ref.handle not in state.foreign_attempts]
         effects.ConfigureBackends(state.settings).run(backends)
+        replicas = [*map(self._replica, refs), *self._started_successors()]
         for place in Place:
-            backends.at(place).adopt([self._replica(ref) for ref in refs if ref.place is place])
+            backends.at(place).adopt([each for each in replicas if each.ref.place is place])
         pods = [ref.job_id for ref in refs if ref.place is Place.KUBERNETES]
         if pods and not backends.cluster:
             log.error("Pods may be running unwatched (%s): %s", listing(pods), NO_CLUSTER)
@@ -73,6 +74,14 @@ class EffectRunner:
         waiting = len(state.jobs) - len(running)
         log.info("took up %d running and %d waiting jobs", len(running), waiting)
         return self._errors
+
+    def _started_successors(self) -> list[RunningReplica]:
+        """Recalls an earlier server's successors. The first turn stores those that have started."""
+        node, lineup = self._state.fleet.local.name, self._backends.lineup
+        offered = self._state.successors.offered.items()
+        refs = [AttemptRef(job_id, 1, handle, node=node) for job_id, handle in offered]
+        started = lineup.recover(refs) if lineup else []
+        return [RunningReplica(ref, Holding(), None, None, None) for ref in started]
 
     def _replica(self, ref: AttemptRef) -> RunningReplica:
         job = self._state.jobs[ref.job_id]

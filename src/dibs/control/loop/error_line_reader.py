@@ -77,7 +77,7 @@ def _is_failure(end: AttemptEnded, state: StateView | None) -> bool:
         return False
     if end.timed_out or end.memory_stop or end.oom_killed:
         return False
-    if state is None:
+    if state is None or state.successors.offered.get(end.ref.job_id) == end.ref.handle:
         return True
     # A replica that is stopped because another has failed may yet have the cause in its log.
     found = running(state, end.ref)

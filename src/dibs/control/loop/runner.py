@@ -96,6 +96,11 @@ class ControlLoop:
         self._controller.forget()
         self._wake()
 
+    def catch_up(self) -> None:
+        """Stores what keepers have started by themselves, so that a reader sees it."""
+        if self._controller.has_hand_overs():
+            self._turn()
+
     async def _in_turn(self, command: Callable[[State], T]) -> T:
         done: asyncio.Future[T] = self._loop.create_future()
         self._piled_up.append((command, done))
@@ -170,6 +175,8 @@ class ControlLoop:
             for changed in self._watchers.get(job_id, ()):
                 changed.set()
         if self._controller.is_loaded:
+            if self.state.successors.offered:  # the ends of their predecessors are not reported
+                self.last_end = self._loop.time()
             for listener in self.after_turn:
                 listener(self.state)
         if self._timer:

@@ -72,7 +72,7 @@ class Service:
         self.serve_worker = loop.backends.workers.serve
         self.streams = StreamService(loop)
         self.snapshots = SnapshotUpkeep(loop)
-        self.require_ready = loop.require_ready
+        self.require_ready, self.catch_up = loop.require_ready, loop.catch_up
         self.history = HistoryQueries(loop, self.queries)
         self.dashboard = Dashboard(loop, self.queries, self.groups)
         self.logs = Logs(self.queries, loop.backends.files)

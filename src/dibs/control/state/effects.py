@@ -99,6 +99,27 @@ class RetimeReplica(ReplicaEffect):
         return bool(job and job.keeper_limit == self.seconds)
 
 
+class OfferSuccessors(Effect):
+    doing = "line up the next jobs"
+    order: list[str]  # handles, as the predecessors are
+    launches: list[Launch]  # of those that are new
+    predecessors: list[str]
+    deadline: float  # on the monotonic clock
+
+    def run(self, backends: Backends) -> None:
+        if backends.lineup:
+            backends.lineup.offer(self.order, self.launches, self.predecessors, self.deadline)
+
+
+class ExtendLineup(Effect):
+    doing = "line up the next jobs"
+    launches: list[Launch]
+
+    def run(self, backends: Backends) -> None:
+        if backends.lineup:
+            backends.lineup.extend(self.launches)
+
+
 class CheckTree(Effect):
     doing = "check a job's work tree"
     ref: AttemptRef
@@ -170,5 +191,6 @@ class EraseFiles(Effect):
 # disconnected after its last. A stop precedes a confirmation, which could create a prediction.
 RUN_ORDER = (
     *(ConfigureBackends, WelcomeWorker, StartReplica, StopReplica, RetimeReplica, CheckTree),
-    *(ReleaseReplica, DisconnectWorker, ConfirmProgress, LookForStray, EraseFiles),
+    *(OfferSuccessors, ExtendLineup, ReleaseReplica, DisconnectWorker, ConfirmProgress),
+    *(LookForStray, EraseFiles),
 )

@@ -56,7 +56,7 @@ from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
 from dibs.model.queue_colours import with_colours
 from dibs.model.reasons import Reason
-from dibs.model.restores import HOLD_RECORD
+from dibs.model.restores import HOLD_RECORD, SUCCESSORS
 from dibs.model.settings import Settings, restore_settings
 from dibs.model.states import UNFINISHED, Outcome, Status
 from dibs.model.transaction import Changes
@@ -73,6 +73,19 @@ class QueueSync(Struct):
     source: SyncedQueues | None = None
     troubles: dict[str, str] = {}  # why a queue is not as the cluster states it
     awaited: list[str] = []  # jobs whose end may change that
+
+
+class Successors(Struct):
+    """The waiting jobs that keepers may start by themselves, and whether that pays."""
+
+    offered: dict[str, str]  # each one's handle, by its id, in order; only this is stored
+    is_settled: bool = False  # a turn has withdrawn the offers that were loaded
+    may_offer: bool = True
+    review_at: float = -math.inf  # until then, a turn may leave the successors out
+    basis: object = None  # what their launches depend on, apart from their jobs
+    streak: int = 0  # how many short jobs have completed lately
+    last_short: JobRecord | None = None
+    last_short_at: float = -math.inf
 
 
 class State:
@@ -143,6 +156,7 @@ class State:
         self.jobs: dict[str, JobRecord] = {}  # the unfinished ones
         self.fleet = Fleet(self, self.scheduler, self.workers, self.gpu_health, self.reschedule_all)
         self.queue_sync = QueueSync()
+        self.successors = Successors(dict(self._meta.get(SUCCESSORS) or {}))
         self.gpu_findings = GpuFindings()
         self.next_notice_end = -math.inf  # when an evicted job with a terminal is due its stop
         self._paused: set[int] = set()

@@ -247,6 +247,11 @@ class QueueSyncView(Protocol):
     def troubles(self) -> Mapping[str, str]: ...
 
 
+class SuccessorsView(Protocol):
+    @property
+    def offered(self) -> Mapping[str, str]: ...
+
+
 class StateView(Protocol):
     """What code that changes nothing takes in place of a `State`."""
 
@@ -282,6 +287,8 @@ class StateView(Protocol):
     def trees(self) -> TreesView: ...
     @property
     def queue_sync(self) -> QueueSyncView: ...
+    @property
+    def successors(self) -> SuccessorsView: ...
     @property
     def settings(self) -> Settings: ...
     @property

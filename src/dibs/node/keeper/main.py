@@ -1,16 +1,24 @@
 """A keeper's main loop.
 
 The server sends the path of a record down the keeper's socket. The keeper answers with one byte
-when it has unlocked that record.
+when it has unlocked that record, and those of any successors that it has gone on to.
 """
 
 import math
 import os
+import select
 import socket
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from dibs.node.keeper import cgroup, launcher_hook, processes
+from dibs.node.keeper.hand_over import (
+    DONE,
+    NO_PERMIT,
+    PERMIT_PATIENCE_SECONDS,
+    HandOver,
+    NoPermitYet,
+)
 from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.orphan_cleanup import clean_up_orphans
 from dibs.node.keeper.process_setup import remove_private_folders
@@ -34,10 +42,24 @@ def run_keeper(
     spawner.setblocking(False)
     signals, hook = Signals(), launcher_hook.HookFolder()
     own_cgroup = parent_cgroup and cgroup.join_new(parent_cgroup)
+    path: str | None = None  # of the latest record
 
-    def take_over(path: str) -> None:
+    def keep(record: Record) -> HandOver | None:
+        """Sees a locked record's attempt to its end, and returns the hand-over that may follow."""
+        nonlocal path
+        path, abandoned = record.path, record.claimed
+        record.claim()
+        order = record.order()
+        if abandoned:
+            status = clean_up_orphans(order, record.status(), signals)
+        else:
+            status = Supervisor(record, order, signals, own_cgroup, spawner, tree, hook).run()
+        _finish(record, order, status, hook.path)
+        return None if abandoned else HandOver.after(record, status, lambda: _is_open(channel))
+
+    def take_over(first: str) -> None:
         try:
-            record = Record(path)
+            record = Record(first)
         except FileNotFoundError:
             return
         with record:
@@ -46,16 +68,11 @@ def run_keeper(
                 _defer_to_replacement(record, signals)
             if record.withdrawn or "ended_at" in record.status():
                 return
-            abandoned = record.claimed
-            record.claim()
-            order = record.order()
-            if abandoned:
-                status = clean_up_orphans(order, record.status(), signals)
-            else:
-                status = Supervisor(record, order, signals, own_cgroup, spawner, tree, hook).run()
-            _finish(record, order, status, hook.path)
+            hand_over = keep(record)
+        while hand_over and (successor := _await_successor(hand_over, channel, signals)):
+            with successor:
+                hand_over = keep(successor)
 
-    path = None
     try:
         while not signals.terminating:
             woken = signals.sleep(
@@ -68,13 +85,39 @@ def run_keeper(
                     break
                 take_over(path := os.fsdecode(message))
                 if not signals.terminating:
-                    channel.send(b"!")
+                    channel.send(DONE)
     finally:
         hook.remove()
         if path:
             _sync(path)
         if own_cgroup:
             cgroup.leave(own_cgroup)
+
+
+def _await_successor(
+    hand_over: HandOver, channel: socket.socket, signals: Signals
+) -> Record | None:
+    """Returns a successor's claimed record, or None unless the server has one very soon."""
+    give_up_at = None
+    with closing(hand_over):
+        while not signals.terminating:
+            with suppress(NoPermitYet):
+                return hand_over.take()
+            if give_up_at is None:
+                give_up_at = time.monotonic() + PERMIT_PATIENCE_SECONDS
+                with suppress(OSError):
+                    channel.send(NO_PERMIT)
+            if (left := give_up_at - time.monotonic()) <= 0:
+                break
+            signals.sleep(left, hand_over.fifo)
+    return None
+
+
+def _is_open(channel: socket.socket) -> bool:
+    """Whether the server still has its end. It sends nothing to a keeper that is at work."""
+    poll = select.poll()
+    poll.register(channel, select.POLLIN)
+    return not poll.poll(0)
 
 
 def _defer_to_replacement(record: Record, signals: Signals) -> None:
@@ -118,6 +161,5 @@ def _finish(record: Record, order: Order, status: RunStatus, kept: str | None = 
 
 def _sync(path: str) -> None:
     """Syncs a record to disk, since no server may be there to commit it before a power cut."""
-    with suppress(OSError):
-        for name in (path, os.path.dirname(path)):
-            os.fsync(os.open(name, os.O_RDONLY))
+    with suppress(OSError), Record(path) as record:
+        record.sync()

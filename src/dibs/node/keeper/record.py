@@ -1,6 +1,6 @@
 """An attempt's record: the one file through which a server and a keeper agree on what happened.
 
-    byte 0      set by the server to ask for a stop
+    byte 0      set by the server to ask for a stop, or to let a successor follow the attempt
     bytes 1-7   set by the server: a new time limit in milliseconds, or zero
     bytes 8-15  the keeper's process id; zero until a keeper has claimed the attempt
     16-4095     the RunStatus, as JSON; its room is taken at once, so a full disk cannot lose it
@@ -33,6 +33,7 @@ HANDLE_VARIABLE = "DIBS_ATTEMPT_ID"
 PRIVATE_PREFIX = "dibs-attempt-"
 
 _LIMIT_AT, _PID_AT, _STATUS_AT, _ORDER_AT = 1, 8, 16, 4096
+_NO_WORD, _STOP, _PASS_ON = b"\0", b"\1", b"\2"
 _LONGEST_ERROR = 240  # characters; JSON may spend 12 bytes on each
 
 
@@ -104,6 +105,7 @@ class RunStatus(TypedDict, total=False):
 
     version: int
     handle: str  # files are reused, and a power cut may bring back an earlier state
+    follows: str  # of a successor that is being claimed: the handle of its predecessor
     cgroup: str | None
     pid: int
     pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good
@@ -140,9 +142,10 @@ class Record:
         self._fd = os.open(path, os.O_RDWR)
 
     @staticmethod
-    def content(order: bytes, claimed: bool = False) -> bytes:
+    def content(order: bytes, claimed: bool = False, may_pass_on: bool = False) -> bytes:
         """Returns the bytes of a new record. A keeper takes a `claimed` one as abandoned."""
-        head = bytes(_PID_AT) + (-claimed).to_bytes(_STATUS_AT - _PID_AT, "little", signed=True)
+        head = (_PASS_ON if may_pass_on else _NO_WORD).ljust(_PID_AT, b"\0")
+        head += (-claimed).to_bytes(_STATUS_AT - _PID_AT, "little", signed=True)
         return head.ljust(_ORDER_AT, b"\0") + order
 
     @staticmethod
@@ -189,11 +192,20 @@ class Record:
 
     @property
     def stop_requested(self) -> bool:
-        return os.pread(self._fd, 1, 0) == b"\1"
+        return os.pread(self._fd, 1, 0) == _STOP
 
     def request_stop(self) -> None:
-        os.pwrite(self._fd, b"\1", 0)
+        os.pwrite(self._fd, _STOP, 0)
         self._wake_keeper()
+
+    @property
+    def may_pass_on(self) -> bool:
+        """Whether its keeper may start a successor, once the attempt has completed."""
+        return os.pread(self._fd, 1, 0) == _PASS_ON
+
+    def allow_passing_on(self, allowed: bool) -> None:
+        if not self.stop_requested:
+            os.pwrite(self._fd, _PASS_ON if allowed else _NO_WORD, 0)
 
     @property
     def new_time_limit(self) -> float:
@@ -253,6 +265,15 @@ class Record:
             status["file_failure"] = status["file_failure"][: _LONGEST_ERROR // 2]
         text = json.dumps(status).encode()
         os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATUS_AT, b"\0"), _STATUS_AT)
+
+    def sync(self) -> None:
+        """Syncs the record and its name to disk."""
+        os.fsync(self._fd)
+        folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
     def copy_result(self, path: str, has_result: bool) -> None:
         """Copies the record, without its order, to the path. A failure is ignored."""

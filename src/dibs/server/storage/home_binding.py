@@ -6,11 +6,15 @@ import socket
 from contextlib import suppress
 
 from dibs.home import Home
+from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid
+from dibs.model.restores import NO_JOURNAL_CAUSE, SUCCESSORS
 from dibs.model.text import listing
 from dibs.model.transaction import Changes
+from dibs.node.keeper.hand_over import journal_path
 from dibs.node.keeper.record import Record
 from dibs.server.storage.clearing import running_here
+from dibs.server.storage.restores import holding, notices_of
 from dibs.store import Store
 
 
@@ -59,7 +63,8 @@ def refuse_unknown_jobs(store: Store, home: Home) -> None:
         return
     with store.read() as reader:
         running = reader.running_jobs()
-        known = {*reader.meta().get("elsewhere", {})}
+        meta = reader.meta()
+    known = {*meta.get("elsewhere", {}), *(meta.get(SUCCESSORS) or {}).values()}
     known |= {part.handle for job in running for part in job.attempts[-1].parts}
     keepers: dict[str, str] = {}
     for handle in set(os.listdir(records)) - known:
@@ -74,6 +79,28 @@ def refuse_unknown_jobs(store: Store, home: Home) -> None:
             "older copy; use the database that started them, wait for their end, or stop them "
             f"with `kill {' '.join(keepers)}`"
         )
+
+
+def is_beside_database(home: Home, database: str) -> bool:
+    """Whether any server that gets the database will also find what keepers write in the home.
+
+    Only then may they start successors. A standby has a home of its own.
+    """
+    if is_postgres(database) or home.may_be_cleared:
+        return False
+    return os.stat(database).st_dev == os.stat(home.records).st_dev
+
+
+def hold_untraceable_successors(store: Store, home: Home) -> list[str]:
+    """Holds an earlier server's successors if their journal has gone. Returns notices."""
+    if os.path.exists(journal_path(home.records_of(store.installation))):
+        return []
+    with store.read() as reader:
+        jobs = map(reader.job, reader.meta().get(SUCCESSORS) or {})
+        holds = holding([job for job in jobs if job], NO_JOURNAL_CAUSE)
+    if holds:
+        store.commit(holds)
+    return notices_of(holds, "the journal of starts has gone")
 
 
 def place_of(home: Home) -> dict[str, str]:

@@ -19,6 +19,7 @@ from dibs.server import locations
 from dibs.server.options import ServerOptions, configured_in
 from dibs.server.storage import clearing
 from dibs.server.storage.file_moves import FileMoves, move_content
+from dibs.server.storage.home_binding import hold_untraceable_successors
 from dibs.server.storage.restores import RestoreCheck
 from dibs.store import Store
 from dibs.store.database import Database
@@ -68,6 +69,7 @@ class Storage:
             if home.may_be_cleared:
                 notices += clearing.recover_records(home, store)
             notices += self._restores.hold_if_restored(store)
+            notices += hold_untraceable_successors(store, home)
             folders = self._former_folders(store.installation)
             for old in (old for old, new in folders.items() if new == self._log_dir):
                 move_content(old, self._log_dir, store.installation)

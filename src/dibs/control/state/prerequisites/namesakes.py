@@ -25,6 +25,11 @@ class Namesakes:
         self._places: dict[str, tuple[_Name, _Place]] = {}
         self._due: dict[tuple[_Name, _Place], None] = {}
 
+    @property
+    def are_tracked(self) -> bool:
+        """Whether any unfinished job is `one_at_a_time`."""
+        return bool(self._takers)
+
     def track(self, job: JobRecord) -> bool:
         """Takes note of a change to a job. Returns False if it must wait for a namesake."""
         takes_turns = job.spec.one_at_a_time and not job.ended

@@ -4,7 +4,7 @@ A job that lacks a prerequisite is in the backlog as a held job is, and earns no
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Protocol
 
@@ -51,6 +51,16 @@ class Prerequisites:
         ready = job.status is Status.PENDING and not job.held and not job.awaits
         ready = ready and on_time and has_turn
         return self.groups.track(job, ready) if job.group_id else ready
+
+    def is_awaited(self, job: JobRecord, jobs: Mapping[str, JobRecord]) -> bool:
+        """Whether the job's completion could free or end another, apart from `max_parallel`."""
+        if job.id in self.dependents or (job.spec.name and self.namesakes.are_tracked):
+            return True
+        if not job.group_id or job.group_id not in self.dependents:
+            return False
+        # A group does not end while its newest job waits, and that one counts as awaited.
+        newest = jobs[next(reversed(self.groups.unfinished(job.group_id)))]
+        return newest is job or newest.status is Status.RUNNING
 
     def earlier_namesakes(self, job: JobRecord) -> list[str]:
         """Returns the jobs that a job waits for because of its name."""
@@ -230,6 +240,16 @@ class GroupTracker:
             if not group.unfinished:
                 del self._groups[job.group_id]
         return False
+
+    def kept_back(self, group_id: str | None) -> Iterator[str] | None:
+        """Returns the jobs that only the group's limit keeps back, in order; or None for none."""
+        group = self._groups.get(group_id or "")
+        return (key[2] for key in group.line) if group and group.line else None
+
+    def is_at_limit(self, group_id: str, running: Collection[str]) -> bool:
+        """Whether each end lets one more job through, and all that are let through are running."""
+        group = self._groups[group_id]
+        return len(group.active) == group.limit and all(job in running for job in group.active)
 
     def has_room_for(self, job: JobRecord) -> bool:
         group = self._groups.get(job.group_id or "")

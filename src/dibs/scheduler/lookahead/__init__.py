@@ -1,0 +1,1 @@
+"""What lets a caller look past the present decision, and changes none."""
