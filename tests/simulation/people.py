@@ -36,7 +36,7 @@ class People:
     def __init__(self, world):
         self._world, self._chance, self._judge = world, world.chance, world.judge
         self.process = Process(world.timeline)
-        self._errands, self.users = [], []
+        self._errands, self.users, self._submitting = [], [], 0
         self._jobs, self.groups = {}, {}  # the owner of each that was acknowledged, by id
 
     def set_up(self):
@@ -71,6 +71,9 @@ class People:
 
     def owner_of(self, job):
         return next(user for user in self.users if user.id == job.user_id)
+
+    def may_yet_submit(self):
+        return self._submitting > 0
 
     def are_busy(self):
         return not all([request.done() and not request.result() for request in self._errands])
@@ -153,7 +156,9 @@ class People:
 
     async def submit(self, what, job, key):
         user = self._chance.choice(self.users)
+        self._submitting += 1
         self._take(user, await self.ask(what, lambda s: s.submissions.submit(user, job, key)))
+        self._submitting -= 1
 
     async def _retry(self):
         (target, user), key = self._pick(ended=True), self._world.token_hex(3)

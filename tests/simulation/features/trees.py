@@ -29,7 +29,7 @@ class Trees(Feature):
         return [(self._discard_one, 1)] * self._chance.choice((0, 1))
 
     async def tidy_up(self):
-        while self._judge.unfinished():
+        while self._judge.unfinished() or self._people.may_yet_submit():
             await asyncio.sleep(1)
             if self._world.timeline.now > self._judge.last_change + _PATIENCE_SECONDS:
                 await self._discard_all(lambda job: job.has_ended)
