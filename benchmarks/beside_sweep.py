@@ -36,9 +36,10 @@ def operations(server: Server, size: int) -> Iterator[Operation]:
     def step(name: str, *request: object) -> Operation:
         return name, partial(call, *request)
 
-    def end_running() -> None:
+    def end_running(then_wait: float = 0) -> None:
         running = server.connection.get(f"{API}/jobs?status=running")["jobs"]
         call("POST", "/cancel", {"jobs": [job["job_id"] for job in running]})
+        time.sleep(then_wait)
 
     def settings(name: str, **values: object) -> Operation:
         return step(name, "PATCH", "/settings", values)
@@ -51,6 +52,7 @@ def operations(server: Server, size: int) -> Iterator[Operation]:
     owner.call("POST", f"{API}/jobs", SLEEPS | {"array": f"1-{size}", "time_limit": HOUR})
     late = call("POST", "/jobs", SLEEPS)["job_id"]
     yield step("the forecast behind `why`", "GET", f"/jobs/{late}/why")
+    call("POST", "/cancel", {"jobs": [late]})  # so that every start below is of the sweep
     yield step("a dry run", "POST", "/jobs", SLEEPS | {"dry_run": True})
     booking = {"booking": True, "gpus": 1, "at": "+5h", "time_limit": "1h"}
     yield step("a booking ahead", "POST", "/jobs", booking)
@@ -70,7 +72,8 @@ def operations(server: Server, size: int) -> Iterator[Operation]:
     yield step("a new approval rule", "POST", "/approval-rules", rule)
 
     yield step("a new budget", "POST", "/budgets", {"user": "ada", "gpu_hours": 10 * size})
-    yield step("a lower budget", "POST", "/budgets", {"user": "ada", "gpu_hours": 0.5})
+    too_little = {"user": "ada", "gpu_hours": 0.5, "action": "block"}
+    yield step("a lower budget", "POST", "/budgets", too_little)
     yield "    and a start that it holds back", end_running
     yield step("deleting the budget", "DELETE", "/budgets/1")
     yield step("disabling the owner", "PATCH", "/users/ada", {"disabled": True})
@@ -89,8 +92,7 @@ def operations(server: Server, size: int) -> Iterator[Operation]:
     yield settings("a threshold that boosts every job", starvation_threshold_minutes=0.1)
     call("POST", "/nodes/resume", {"all": True})
     yield settings("fair share", enable_fair_share=True)
-    yield "    and a start that costs every boost", end_running
-    yield "    and the boosts as they come back", partial(time.sleep, 7)
+    yield "    a start that costs every boost, and their return", lambda: end_running(then_wait=7)
 
 
 def main(size: int) -> int:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -38,14 +39,12 @@ class Allocation(Struct, frozen=True, eq=False, gc=False):
     judged: Amounts  # its GPUs, under the resources that say whether they are borrowed
     by_node: dict[str, NodeAllocation]
     running_key: RunningKey
+    is_part: bool  # whether it holds parts of cards
+    gpu_amount: int
 
     @property
     def gpus(self) -> list[str]:
         return [uuid for slot in self.placement for uuid in slot.gpus]
-
-    @property
-    def gpu_amount(self) -> int:
-        return sum(self.judged.values())
 
     @property
     def borrows_gpus(self) -> bool:
@@ -58,7 +57,7 @@ class Allocation(Struct, frozen=True, eq=False, gc=False):
 
         Parts of cards count as borrowed first, so a notebook does not expose its team's large run.
         """
-        if self.job.request.shares_gpu or not self.usage.in_parts:
+        if self.is_part or not self.usage.in_parts:
             return self.borrows_gpus
         return self.usage.borrows_whole_cards(self.judged)
 
@@ -160,7 +159,7 @@ class Allocations:
     def allocation_for(self, job: SchedJob, placement: Placement, started_at: float) -> Allocation:
         """Returns what the job would hold and cost in that placement, without adding it."""
         usage, request = self.usage_of(job), job.request
-        charge = dict(job.resources)
+        charge = dict(request.times(job.replicas).resources)
         judged: Amounts = {}
         ends_by = started_at + job.max_runtime
         by_node: dict[str, NodeAllocation] = {}
@@ -186,7 +185,8 @@ class Allocations:
             name = self.quota_tree.judged_as(usage, kind)
             judged[name] = judged.get(name, 0) + amount
         running_key = RunningKey(job.priority, -started_at, -job.order, job.id)
-        return Allocation(job, placement, started_at, usage, charge, judged, by_node, running_key)
+        held = charge, judged, by_node, running_key, request.shares_gpu, sum(judged.values())
+        return Allocation(job, placement, started_at, usage, *held)
 
     def add(self, allocation: Allocation) -> None:
         job, usage = allocation.job, allocation.usage
@@ -196,8 +196,9 @@ class Allocations:
         self.gpus_of_user[job.user_id] += allocation.gpu_amount
         usage.charge(allocation.charge, +1)
         self._unchecked.add(usage)
-        if job.request.shares_gpu:
-            usage.in_parts.update(allocation.judged)
+        if allocation.is_part:
+            for name, amount in allocation.judged.items():
+                usage.in_parts[name] += amount
         if not job.preemptible:
             usage.pin(allocation.charge, +1)
             self.entitlements.note_pinned()
@@ -211,8 +212,9 @@ class Allocations:
         self.gpus_of_user[job.user_id] -= allocation.gpu_amount
         usage.charge(allocation.charge, -1)
         self._unchecked.add(usage)
-        if job.request.shares_gpu:
-            usage.in_parts.subtract(allocation.judged)
+        if allocation.is_part:
+            for name, amount in allocation.judged.items():
+                usage.in_parts[name] -= amount
         if not job.preemptible:
             usage.pin(allocation.charge, -1)
             self.entitlements.note_pinned()
@@ -240,7 +242,7 @@ class Allocations:
 
     def running_in(self, usage: QueueUsage) -> Iterator[Allocation]:
         """Yields a queue's own jobs, the first to be evicted first."""
-        return (self.by_job[key.job_id] for key in usage.running)
+        return map(self.by_job.__getitem__, map(attrgetter("job_id"), usage.running))
 
     def running_on(self, nodes: Iterable[str]) -> Iterator[Allocation]:
         """Yields the jobs on these nodes. A gang comes once for each of its nodes."""

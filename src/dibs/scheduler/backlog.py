@@ -254,7 +254,7 @@ class Backlog:
             if job.time_limit is not None:
                 line.by_time_limit.add((job.time_limit, key))
             if self._skipped:
-                self._skipped.pop(line, None)
+                self._note_free(line, key)
         else:
             self._held.setdefault(shape_of(job), {})[job.id] = None
         self._entries[job.id] = _Entry(job, key, next_boost, line, self._listing_of(job))
@@ -285,6 +285,7 @@ class Backlog:
                 line.head = line.keys[0]
             else:
                 del self._lines[shape.queue][shape]
+                self._skipped.pop(line, None)
                 self._least_needs.pop(shape.queue, None)
                 if not self._lines[shape.queue]:
                     del self._lines[shape.queue]
@@ -300,6 +301,8 @@ class Backlog:
         as_is = -entry.rank_key.minus_rank, entry.next_boost, entry.listing
         if as_is != (*self._boosted(entry.job), self._listing_of(entry.job)):
             self.add(self.remove(job_id))
+        elif entry.line:
+            self._note_free(entry.line, entry.rank_key)
 
     def advance(self, now: float, most_jobs: int | None) -> None:
         """Moves up the jobs whose next boost has come, or that many of the most overdue."""
@@ -326,12 +329,11 @@ class Backlog:
         self._put_leaders_first()
 
     def take_stale(self, most_jobs: int | None) -> list[SchedJob]:
-        """Returns the next stale jobs, which the caller must bring up to date."""
+        """Returns the next stale jobs, each of which the caller must queue or rank again."""
         job_ids = list(islice(self.stale, most_jobs))
         for job_id in job_ids:
             del self.stale[job_id]
         self.changes += len(job_ids)
-        self._skipped.clear()
         return [self.job(job_id) for job_id in job_ids]
 
     def set_standings(self, standings: dict[int, int]) -> None:
@@ -365,6 +367,11 @@ class Backlog:
         if job.waiting_since is None:
             return math.inf
         return job.waiting_since + self._threshold - job.waited
+
+    def _note_free(self, line: Line, key: RankKey) -> None:
+        """Keeps the next search for a job that is not withheld from skipping this one."""
+        if (span := self._skipped.get(line)) and span[0] <= key < span[1]:
+            self._skipped[line] = span[0], key
 
     def _renew_boosts(self) -> None:
         entries = self._entries.items()

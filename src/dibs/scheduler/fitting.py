@@ -29,7 +29,8 @@ def fit(
     avoid: Collection[str] = (),
 ) -> Placement | None:
     """Returns a placement for all replicas that both quotas and machines allow, or None."""
-    if allocations.exceeded_capability(allocations.usage_of(job), job.resources):
+    usage = allocations.usage_of(job)
+    if usage.limited and allocations.exceeded_capability(usage, job.resources):
         return None
     if allocations.blocked_by_no_preempt(job) or (not borrow and allocations.would_borrow(job)):
         return None

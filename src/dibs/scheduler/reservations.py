@@ -99,6 +99,8 @@ class Reservations:
             self._move(reservation, {})
 
     def note_start(self, job: SchedJob, placement: Placement) -> None:
+        if not self.by_queue:
+            return
         self.forget(job)
         # A start on a reserved node delays when that node is free, so more jobs can backfill.
         self.changes += any([self._count_on.get(slot.node) for slot in placement])

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from dibs.control.jobs import actions
+from dibs.control.queues import apply as queues
 from dibs.control.queues import review
 from dibs.manifests.queues import manifest_of, read_manifests
 from dibs.model.errors import Invalid, Outdated
-from tests.support.rig import Rig
+from tests.support.rig import ALICE, Rig
 
 GPU = "nvidia.com/gpu"
 
@@ -72,3 +74,17 @@ def test_an_edit_is_refused_if_the_queues_change_after_its_effect_was_confirmed(
     apply(rig, manifests(weight=3))
     with pytest.raises(Outdated):
         rig.run(review.apply_edit, edit, confirmed)
+
+
+def test_a_queue_is_in_use_or_free_as_the_same_turn_has_left_its_jobs(tmp_path):
+    rig = Rig(tmp_path)
+    apply(rig, manifests())
+
+    def delete(state):
+        return queues.delete(state, ALICE, "a")
+
+    job, refusal = rig.controller.turn([rig.submission(queue="a", hold=True), delete])
+    assert "unfinished jobs" in str(refusal)
+    assert "unfinished jobs" in str(rig.controller.turn([delete])[0])
+    rig.controller.turn([lambda state: actions.cancel(state, ALICE, [state.jobs[job]]), delete])
+    assert "a" not in rig.state.queues

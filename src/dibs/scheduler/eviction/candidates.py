@@ -55,7 +55,7 @@ class Reclaim:
         running = self._allocations.running_in(usage)
         if self._models or usage.borrows_whole_cards(self._allocations.judged_names(usage)):
             return running
-        return (each for each in running if not each.judged or each.job.request.shares_gpu)
+        return (each for each in running if each.is_part or not each.judged)
 
     def claim(self, lacking: set[str]) -> set[str]:
         return set() if GPUS in lacking - self._within_deserved else lacking & self._within_deserved

@@ -1,7 +1,7 @@
 """One queue in the quota tree: its use, demand, share and headroom. Amounts are in thousandths."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -42,7 +42,8 @@ class QueueUsage:
         # `used`, `pinned`, `demand` and `idle_below` cover the whole subtree.
         self.used: defaultdict[str, int] = defaultdict(int)
         self.pinned: defaultdict[str, int] = defaultdict(int)  # used by non-preemptible jobs
-        self.in_parts: Counter[str] = Counter()  # of its own judged GPUs, the parts of cards
+        # Of its own judged GPUs, the parts of cards.
+        self.in_parts: defaultdict[str, int] = defaultdict(int)
         # Running and waiting; each child's counts only up to its capability.
         self.demand: defaultdict[str, int] = defaultdict(int)
         self.idle_below: defaultdict[str, int] = defaultdict(int)  # descendants' idle guarantees
