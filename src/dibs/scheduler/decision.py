@@ -104,14 +104,16 @@ class Decision:
         self._reservations.advance(self._now)
         self._prefilter = Prefilter(self._state, self._now)
         queues = list(filter(self._state.may_start_in, self._backlog.queues()))
-        self._reserving = capped = self._capped.among(queues, self._prefilter, self._now)
+        capped = self._capped.among(queues, self._prefilter, self._now)
+        self._reserving = capped.copy()
         self._untried = {q: self._backlog.heads(q).copy() for q in queues if q not in capped}
         for queue in sorted(self._untried):
             self._offer_next(queue)
         self._quota_reservations = QuotaReservations(self._allocations, self._reservations)
         while offer := self._queue_order.take():
             self._try_job(*offer)
-        self._needs_another_round |= self._capped.has_new_claim()
+        if capped and self._capped.has_new_claim():
+            self._needs_another_round = True
         for queue in sorted(self._reservations.by_queue.keys() - self._reserving):
             self._reservations.drop(queue)
 
