@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from dibs import __version__
@@ -83,12 +84,14 @@ class Connection:
         query: Query | None = None,
         deadline: float = float("inf"),
         idempotency_key: str | None = None,
+        reply_seconds: float | None = _REPLY_SECONDS,
     ) -> Any:
         """Returns a request's reply. A write has an idempotency key, so it is safe to repeat."""
         key = idempotency_key or new_idempotency_key()
         headers = {} if method == "GET" else {"Idempotency-Key": key}
         try:
-            return self._ride_out(lambda: self._ask(method, path, query, headers, body), deadline)
+            ask = partial(self._ask, method, path, query, headers, body, reply_seconds)
+            return self._ride_out(ask, deadline)
         except (Invalid, Malformed, NotFound) as error:
             is_unknown = "there is no field" in str(error) or "there is no route" in str(error)
             if is_unknown and path != _SERVER and (advice := self.release_advice()):
@@ -187,9 +190,15 @@ class Connection:
         raise ServerAway(f"no server is active: {'; '.join(troubles)}")
 
     def _ask(
-        self, method: str, path: str, query: Query | None, headers: dict[str, str], body: object
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        headers: dict[str, str],
+        body: object,
+        seconds: float | None = _REPLY_SECONDS,
     ) -> Any:
-        with self._exchange(method, path, query, headers, body, _REPLY_SECONDS) as reply:
+        with self._exchange(method, path, query, headers, body, seconds) as reply:
             return self._decode(reply)
 
     @contextmanager

@@ -220,7 +220,10 @@ def purge(
         also = f", and cancel {plural(waiting, 'waiting job')}" if waiting else ""
         confirm(f"Delete {which}, logs included{also}?", force)
     body = {"status": statuses, "older_than": older_than, **whose}
-    reply: Job = connection.call("POST", "/api/v1/purge", body) if statuses else {"deleted": 0}
+    reply: Job = {"deleted": 0}
+    if statuses:
+        # A long history takes minutes, and a repeat would count only the jobs that were left.
+        reply = connection.call("POST", "/api/v1/purge", body, reply_seconds=None)
     if not (statuses or whose or older_than):
         reply |= _others_waiting(connection, list(status))
     if as_json:
