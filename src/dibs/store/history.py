@@ -26,10 +26,14 @@ def job(reader: Reader, job_id: str, whose: JobFilter = _EVERYONE) -> JobSummary
     return _newest(reader, lambda table: [table.c.id == job_id], whose)
 
 
-def with_ids(reader: Reader, job_ids: list[str], user_id: int) -> list[JobSummary]:
-    """Returns those of a user's jobs that have these ids."""
-    whose = JobFilter(user_id=user_id)
-    return _summaries(reader, lambda table: [table.c.id.in_(job_ids)], whose, len(job_ids))
+def ends_among(reader: Reader, job_ids: list[str], user_id: int) -> list[tuple[str, Status, bool]]:
+    """Returns the id and status of each of a user's jobs that has ended, and if it is deleted."""
+    found = []
+    for table in _TABLES:
+        query = select(table.c.id, table.c.status).where(table.c.id.in_(job_ids))
+        rows = reader.narrowed(query.where(*_owned(table, JobFilter(user_id=user_id))))
+        found += [(i, Status(status), table is tombstones) for i, status in rows if status in ENDED]
+    return found
 
 
 def group_member(reader: Reader, group_id: str, whose: JobFilter) -> JobSummary | None:

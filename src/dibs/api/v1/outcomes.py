@@ -63,7 +63,8 @@ class Reported(Struct, forbid_unknown_fields=True):
 async def outcome(request: Call, name: FromQuery[str]) -> OutcomeEntry:
     found = await outcomes.result_of(request.queries.read, request.ask(lookup.id_to_await, name))
     if isinstance(found, JobResult):
-        return OutcomeEntry(job=_job_outcome(found))
+        job, retry_id = found.job, found.retry.id if found.retry else None
+        return OutcomeEntry(job=JobOutcome(job.id, job.status, job.ended, job.deleted, retry_id))
     status, size = status_of(found.counts), sum(found.counts.values())
     group = GroupOutcome(found.id, status, status in ENDED, size, found.counts, found.deleted)
     return OutcomeEntry(group=group)
@@ -83,19 +84,14 @@ async def ends(
     unfinished = await request.queries.await_ends(caller, asked, timeout)
     ended = list(set(asked).difference(unfinished))
     found = await request.queries.read(partial(outcomes.ends_of, job_ids=ended, user_id=caller.id))
-    ids = [] if show == "none" else [each.job.id for each in found.others]
+    ids = [] if show == "none" else [each.job_id for each in found.others]
     if show in ("ended", "all"):
         ids += found.completed
     if show == "all":
         ids += unfinished
     shown = await request.queries.read(lambda reader: reader.with_ids(ids)) if ids else []
-    others = list(map(_job_outcome, found.others))
+    others = [JobOutcome(e.job_id, e.status, True, e.deleted, e.retried_as) for e in found.others]
     return EndsView(found.completed, unfinished, others, await job_views(request, shown))
-
-
-def _job_outcome(result: JobResult) -> JobOutcome:
-    job, retry_id = result.job, result.retry.id if result.retry else None
-    return JobOutcome(job.id, job.status, job.ended, job.deleted, retry_id)
 
 
 @routes.get("/api/v1/unreported", "One's unfinished jobs and unreported failures")

@@ -45,11 +45,18 @@ class Unreported(Struct, frozen=True):
     held: list[str]
 
 
+class JobEnd(Struct, frozen=True):
+    job_id: str
+    status: Status
+    deleted: bool
+    retried_as: str | None
+
+
 class Ends(Struct, frozen=True):
     """How some of one's own jobs have ended."""
 
     completed: list[str]  # with nothing more to tell
-    others: list[JobResult]
+    others: list[JobEnd]
 
 
 async def result_of(read: Read, its_id: str) -> JobResult | GroupResult:
@@ -69,9 +76,10 @@ def ends_of(reader: Reader, job_ids: list[str], user_id: int) -> Ends:
     """Returns how these jobs have ended, deleted ones too. It leaves out other people's."""
     completed = reader.plainly_completed(job_ids, user_id)
     rest = list(set(job_ids).difference(completed))
-    others = [job for job in history.with_ids(reader, rest, user_id) if job.ended] if rest else []
-    retries = history.newest_retries(reader, [job.id for job in others]) if others else {}
-    return Ends(completed, [JobResult(job, retries.get(job.id)) for job in others])
+    others = history.ends_among(reader, rest, user_id) if rest else []
+    retries = history.newest_retries(reader, rest) if others else {}
+    retry_ids = {job_id: retry.id for job_id, retry in retries.items()}
+    return Ends(completed, [JobEnd(*end, retry_ids.get(end[0])) for end in others])
 
 
 def group_result(reader: Reader, group_id: str) -> GroupResult:

@@ -148,7 +148,7 @@ def test_ends_tells_only_of_ones_own_jobs_and_sets_apart_those_with_more_to_tell
     with rig.store.read() as reader:
         ends = outcomes.ends_of(reader, jobs, ALICE.id)
     assert ends.completed == [plain]
-    others = {each.job.id: (each.job.deleted, bool(each.retry)) for each in ends.others}
+    others = {each.job_id: (each.deleted, bool(each.retried_as)) for each in ends.others}
     assert others == {failed: (False, True), faulty: (False, False), deleted: (True, False)}
 
 
