@@ -275,7 +275,8 @@ async def _serve(
     await server.serve(listeners)
     watching_accounts.cancel()
     with suppress(Unavailable):
-        await loop.do(successors.stop)
+        if loop.state.successors.offered:
+            await loop.do(successors.stop)
     trimming.cancel()
     expiring_logs.cancel()
     catching_up.cancel()

@@ -27,7 +27,7 @@ from dibs.scheduler.messages import Slot
 TAKE_IN_SECONDS = 0.02
 # A hand-over saves a few milliseconds, which is nothing beside a job that runs longer than this.
 _SHORT_SECONDS = 0.25
-# As many are lined up as there have been short jobs in a row, within these bounds.
+# As many are lined up as there have been short jobs lately, within these bounds.
 _FEWEST, _MOST = 2, 64
 # The scheduler is asked this often in any case. Keepers go on for twice as long without an answer.
 _REVIEW_SECONDS = 0.5
@@ -129,12 +129,12 @@ def _attempt(state: State, job: JobRecord, handle: str, at: float) -> Attempt:
 
 
 def _count_short_jobs(state: State) -> None:
-    """Counts the short jobs that have completed here in a row, and remembers the last."""
+    """Counts the short jobs that have completed here lately, and remembers the last."""
     successors, now, last = state.successors, state.now(), None
     if now > successors.last_short_at + 2 * _REVIEW_SECONDS:
         successors.streak = 0
     for number, event in state.changes.events:
-        if event.kind == Status.COMPLETED and _was_short(job := state.changes.job_numbered(number)):
+        if event.kind == "completed" and _was_short(job := state.changes.job_numbered(number)):
             successors.streak, last = min(successors.streak + 1, _MOST), job
     if last:
         successors.last_short, successors.last_short_at = last, now

@@ -1,0 +1,107 @@
+"""When a keeper may go on to a successor, with a real FIFO, journal and records."""
+
+import errno
+import os
+import time
+from contextlib import closing
+
+import pytest
+
+from dibs.node.keeper import hand_over
+from dibs.node.keeper.hand_over import (
+    DEADLINE,
+    SLOT_BYTES,
+    HandOver,
+    JournalEntry,
+    NoPermitYet,
+    Permit,
+)
+from dibs.node.keeper.record import Record
+
+COMPLETED = {"exit_code": 0, "started_at": 1.0, "ended_at": 2.0}
+COMPLETED |= {"peak_memory": 3, "cpu_seconds": 4.0}
+
+
+class Offer:
+    """The server's side: `next` is offered to follow `last`."""
+
+    def __init__(self, folder):
+        self.records, self.journal = folder / "run", folder / "run.journal"
+        for handle in ("last", "next"):
+            Record.create(f"{self.records}/{handle}", Record.content(b"{}", may_pass_on=True))
+        self.expire_in(3600)
+        os.mkfifo(path := hand_over.fifo_path(str(self.records)))
+        self.fifo = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        os.write(self.fifo, Permit(1, "next").encoded())
+
+    def expire_in(self, seconds):
+        self.journal.write_bytes(DEADLINE.pack(time.monotonic() + seconds).ljust(2 * SLOT_BYTES))
+
+    def close(self):
+        os.close(self.fifo)
+
+    def entry(self):
+        return JournalEntry.read(self.journal.read_bytes()[SLOT_BYTES:])
+
+    def is_taken(self, status=COMPLETED, has_server=True):
+        with Record(f"{self.records}/last") as record:
+            right = HandOver.after(record, status, lambda: has_server)
+        if right is None:
+            return False
+        with closing(right):
+            if successor := right.take():
+                with successor:
+                    return True
+        return False
+
+
+@pytest.fixture
+def offer(tmp_path):
+    with closing(Offer(tmp_path)) as made:
+        yield made
+
+
+def test_a_permit_is_taken_once_and_its_entry_has_the_last_result(offer):
+    assert offer.is_taken()
+    assert offer.entry().status() == COMPLETED | {"ended_by_itself": True}
+    with pytest.raises(NoPermitYet):
+        offer.is_taken()
+
+
+@pytest.mark.parametrize("event", [{"exit_code": 1}, {"timed_out": True}, {"lost": "shutdown"}])
+def test_only_an_uneventful_completion_is_followed(offer, event):
+    assert not offer.is_taken(COMPLETED | event)
+
+
+def test_nothing_is_taken_without_a_server_after_the_deadline_or_after_a_stop(offer):
+    assert not offer.is_taken(has_server=False)
+    offer.expire_in(-1)
+    assert not offer.is_taken()
+    offer.expire_in(3600)
+    with Record(f"{offer.records}/last") as record:
+        record.request_stop()
+        record.allow_passing_on(True)
+    assert not offer.is_taken()
+    assert list(Permit.each_in(os.read(offer.fifo, 4096))) == [Permit(1, "next")]
+
+
+def test_a_withdrawn_successor_gets_no_entry(offer):
+    (offer.records / "next").unlink()
+    assert not offer.is_taken()
+    assert offer.entry() is None
+
+
+@pytest.mark.parametrize(("sync", "more"), [("fdatasync", {}), ("fsync", {"has_result": True})])
+def test_nothing_starts_unless_the_entry_and_any_result_are_on_disk(offer, monkeypatch, sync, more):
+    def fail(_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, sync, fail)
+    assert not offer.is_taken(COMPLETED | more)
+
+
+def test_a_half_written_entry_is_none():
+    old = JournalEntry("old", "first", 1.0, 2.0, 3, 4.0).encoded()
+    new = JournalEntry("new", "other", 5.0, 6.0, 7, 8.0).encoded()
+    torn = {new[:cut] + old[cut:] for cut in range(len(new))} - {old, new}
+    assert {JournalEntry.read(each) for each in (*torn, bytes(SLOT_BYTES))} == {None}
