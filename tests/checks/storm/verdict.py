@@ -26,6 +26,9 @@ def faults(client):
             job_id, own_name = job["job_id"], f"{name}.{job['array_index'] or 0}"
             told.tally.update([f"{submission.kind} jobs", job["status"]])
             told.tally.update(f"attempts {each['outcome']}" for each in job["attempts"])
+            if _had_no_room_for_its_tree(job) and len(job["attempts"]) not in runs[job_id]:
+                told.tally["snapshot jobs that had no room for their tree"] += 1
+                continue
             if names[job_id] - {own_name}:
                 yield f"{job_id} is {own_name}, and ran as {names[job_id]}"
             for fault in disagreements(job, runs[job_id], job_id in told.cancelled):
@@ -115,6 +118,12 @@ def misreports(job, name, submission):
     has_line = job["error_line"] == f"ValueError: in {name}"
     if job["status"] == "failed" and not (has_line or _has_lost_output(job)):
         yield f"has the error line {job['error_line']!r}"
+
+
+def _had_no_room_for_its_tree(job):
+    return (
+        job["status"] == "failed" and "could not start: the snapshot needs" in job["error_message"]
+    )
 
 
 def _has_lost_output(job):
