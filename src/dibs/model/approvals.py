@@ -62,7 +62,8 @@ class Demand(Struct, frozen=True, omit_defaults=True, gc=False):
 
 def total_of(demands: Sequence[Demand]) -> tuple[float, float]:
     """Returns the GPU-hours and the dollars of all the demands. A sweep's are mostly equal."""
-    counts = Counter(demands).items()
+    first = demands[0]
+    counts = [(first, len(demands))] if _are_equal(demands) else list(Counter(demands).items())
     return sum(d.gpu_hours * n for d, n in counts), sum(d.usd * n for d, n in counts)
 
 
@@ -75,9 +76,13 @@ def describe_demands(demands: Sequence[Demand]) -> str:
     first, count = demands[0], len(demands)
     if count == 1:
         return f"{first.options()} ({total})"
-    if demands.count(first) < count:
+    if not _are_equal(demands):
         return f"{count:,} jobs of different sizes ({total} in all)"
     return f"{count:,} jobs, each with {first.options()} ({total} in all)"
+
+
+def _are_equal(demands: Sequence[Demand]) -> bool:
+    return demands.count(demands[0]) == len(demands)
 
 
 def describe_gpu_hours(hours: float) -> str:

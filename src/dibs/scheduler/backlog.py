@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import filterfalse, islice
 from operator import attrgetter
@@ -195,9 +195,16 @@ class Backlog:
     def is_withheld(self, job_id: str) -> bool:
         return job_id in self.withheld or job_id in self.stale
 
-    def set_withheld(self, job_ids: Iterable[str], withheld: bool) -> None:
-        (self.withheld.update if withheld else self.withheld.difference_update)(job_ids)
-        self._skipped.clear()
+    def set_withheld(self, job_ids: Collection[str], withheld: bool) -> None:
+        if withheld:
+            self.withheld.update(job_ids)
+            return
+        self.withheld.difference_update(job_ids)
+        for entry in filter(None, map(self._entries.get, job_ids)):
+            if entry.line:
+                self._skipped.pop(entry.line, None)
+        if not self.withheld:
+            self._skipped.clear()  # so that no line that has gone is kept
 
     def next_not_withheld(self, job_id: str) -> RankKey | None:
         """Returns the first job behind this one in its line that is not withheld."""

@@ -5,9 +5,15 @@ import subprocess
 
 import pytest
 
+from dibs.control.jobs import admission
+from dibs.control.jobs.staging import in_this_turn
+from dibs.control.state.bulk.steps import SLICE_JOBS, at_once
+from dibs.model.restores import RESTORED
+from dibs.model.transaction import Changes
 from tests.support.counted import counted, main_pid, runs
 from tests.support.lab import Lab, eventually, is_alive, read_pid
 from tests.support.programs.postgres import find_programs
+from tests.support.rig import ALICE, Rig
 from tests.support.sql import sql
 from tests.support.workers import join
 
@@ -63,6 +69,19 @@ def test_a_backup_is_held_over_a_killed_servers_database_and_in_a_fresh_home(lab
     assert are_held(fresh.start("--db", backup), jobs) == [True] * 3
     assert_held_until_released(lab.start(), jobs, lab)
     assert lab.submit("true") != later
+
+
+@pytest.mark.sqlite_only
+def test_a_copy_from_the_middle_of_a_large_submission_holds_all_of_its_jobs(tmp_path, fresh):
+    rig, size = Rig(tmp_path), 2 * SLICE_JOBS + 1
+    drafts = rig.drafts(command=["true"], cwd="/", gpus=0, array=f"1-{size}")
+    prepared = at_once(admission.prepare(rig.state, ALICE, drafts, None))
+    (admitted,) = rig.controller.turn([lambda state: in_this_turn(state, prepared)])
+    rig.store.commit(Changes(meta={RESTORED: True}))
+    rig.store.close()
+    group = f"/api/v1/groups/{admitted.jobs[0].group_id}"
+    fresh.start("--db", rig.db)
+    eventually(lambda: fresh.get(group)["held"] == size)
 
 
 @pytest.mark.sqlite_only

@@ -186,7 +186,7 @@ def _dependents(state: State, dependency: Dependency) -> list[JobRecord]:
     state.prerequisites.dependents.prune(dependency.on)
     sets = state.prerequisites.dependents.of(dependency.on)
     awaiting = (alike for alike in sets if dependency in next(iter(alike)).awaits)
-    return list(chain.from_iterable(filterfalse(state.bulk.are_given_up, awaiting)))
+    return [job for alike in awaiting if not state.bulk.are_given_up(alike) for job in alike]
 
 
 def _mark_met(state: State, awaited: str, cause: str) -> None:

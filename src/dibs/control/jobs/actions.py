@@ -42,13 +42,14 @@ def chosen_owner(state: StateView, caller: User, name: str | None, all_users: bo
 
 def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
     """Cancels the jobs that have not ended. A running one ends when its processes are gone."""
-    for one_of_each_owner in {job.user_id: job for job in jobs}.values():
-        changeable(caller, one_of_each_owner)
-    unfinished = [job for job in jobs if job.status not in ENDED]
-    _audit(state, caller, "cancel", unfinished)
+    running, waiting, owners = list[JobRecord](), list[JobRecord](), set[int]()
+    for job in jobs:
+        if job.user_id not in owners:
+            owners.add(changeable(caller, job).user_id)
+        if job.status not in ENDED:
+            (running if job.status is Status.RUNNING else waiting).append(job)
+    _audit(state, caller, "cancel", running + waiting)
     # However many there are, those that run are stopped at once.
-    running = [job for job in unfinished if job.status is Status.RUNNING]
-    waiting = [job for job in unfinished if job.status is not Status.RUNNING]
     action, seconds = (
         CancelEach(caller.name, cancelled_by(caller.name)),
         state.settings.cancel_settle_seconds,

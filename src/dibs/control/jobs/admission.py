@@ -154,10 +154,9 @@ def prepare(
         underway = state.bulk.begin(change_id, change, ())
         if action.group_id and not drafts[0].group_id:
             state.census.tallies.start(action.group_id)
-        part = state.bulk.take_slice(underway)
-        first = _new_job(state, action, 0, part.screened[0])
-        _note_submission(state, caller, owner, first, count)
-        added = add_slice(state, underway, action, part)
+        _note_submission(state, caller, owner, _new_job(state, action, 0, drafts[0]), count)
+        with state.bulk.next_slice(underway) as part:
+            added = add_slice(state, underway, action, part)
         state.bulk.withhold_newcomers(underway, [job.id for job in added])
         if drafts[0].no_wait:
             dispatch(state)

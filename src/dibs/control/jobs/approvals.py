@@ -282,9 +282,9 @@ def answer_group(
             raise Overtaken("what is left of a budget")
         answer = AnswerEach(caller.id, yes, notes, question.newest_id)
         change = BulkChange(answer, len(ids), group.id, reserved=added)
-        first = state.bulk.take_slice(state.bulk.begin(change_id, change, ids))
-        for job in filter(None, map(state.jobs.get, first.job_ids)):
-            answer_one(state, job, answer)
+        with state.bulk.next_slice(state.bulk.begin(change_id, change, ids)) as part:
+            for job in filter(None, map(state.jobs.get, part.job_ids)):
+                answer_one(state, job, answer)
         return blocked
 
     return Prepared(commit, slices_of_ids(ids))

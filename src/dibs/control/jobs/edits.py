@@ -158,7 +158,8 @@ def _revise(
             state.changes.submissions.append((first.user_id, state.clock.wall(), uncounted))
         change = slice_writer.change(action, first.group_id, screening.added)
         underway = state.bulk.begin(change_id, change, ids)
-        apply_slice(state, underway, action, state.bulk.take_slice(underway))
+        with state.bulk.next_slice(underway) as part:
+            apply_slice(state, underway, action, part)
         of_booking = advance_bookings.keep(state, first, booked.get(first.id)) if moves else []
         target = f"job {first.id}" if len(jobs) == 1 else f"group {first.group_id}"
         detail = f"{plural(len(jobs), 'job')} of {first.user}: {', '.join(stated)}"
@@ -210,7 +211,8 @@ def _annotate(caller: User, jobs: list[JobRecord], drafts: list[JobDraft]) -> Pr
     def commit(state: State, change_id: int) -> list[str]:
         action = AnnotateEach(caller.name)
         underway = state.bulk.begin(change_id, BulkChange(action, len(ids), first.group_id), ids)
-        annotate_slice(state, action, state.bulk.take_slice(underway))
+        with state.bulk.next_slice(underway) as part:
+            annotate_slice(state, action, part)
         target = f"job {first.id}" if len(jobs) == 1 else f"group {first.group_id}"
         state.audit(caller, "job.edit", target, f"of {first.user}: annotations")
         return []

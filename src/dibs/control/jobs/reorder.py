@@ -50,7 +50,8 @@ def prepare(
         if ids:
             action = MoveEach(caller.name, before, first.id, now)
             underway = state.bulk.begin(change_id, BulkChange(action, len(ids)), ids)
-            apply_slice(state, action, state.bulk.take_slice(underway))
+            with state.bulk.next_slice(underway) as part:
+                apply_slice(state, action, part)
         state.audit(caller, "job.edit", f"job {first.id}", f"of {first.user}: before {before}")
         return []
 

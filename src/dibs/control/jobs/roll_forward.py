@@ -31,8 +31,8 @@ def advance(state: State) -> NoRoom | None:
                 state.store.database.require_room()
         except NoRoom as error:
             return error
-        job_ids = _apply_slice(state, underway, state.bulk.take_slice(underway))
-        restore_holds.follow_change(state, underway, job_ids)
+        with state.bulk.next_slice(underway) as part:
+            restore_holds.follow_change(state, underway, _apply_slice(state, underway, part))
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 from msgspec import Struct
@@ -176,8 +177,9 @@ class BulkChanges:
             self._last_advanced = due.id
         return due
 
-    def take_slice(self, underway: Underway) -> Slice:
-        """Returns a change's next slice, which the caller must apply in this turn."""
+    @contextmanager
+    def next_slice(self, underway: Underway) -> Iterator[Slice]:
+        """Yields a change's next slice for the caller to apply, and then lets its jobs start."""
         key, records = (
             (SLICE_RECORD, f"{underway.id}.{underway.slices[0]}"),
             self._changes().records,
@@ -191,11 +193,11 @@ class BulkChanges:
             del self.underway[underway.id]
             if not records.pop(key := (CHANGE_RECORD, str(underway.id)), None):
                 records[key] = None
+        yield part
         freed, underway.newcomers = {*part.job_ids, *underway.newcomers}, []
         for other in self.underway.values():
             freed -= freed & other.job_ids
         self._scheduler.apply(SetWithheld(freed, False))
-        return part
 
     def discard_some(self) -> None:
         for _ in range(min(len(self._abandoned), _DISCARDED_AT_A_TIME)):
