@@ -219,7 +219,9 @@ def remove_a_tree_that_has_not_been_fetched(patch):
 @caught_as("does not find what", features.Trees)
 def start_each_attempt_in_a_new_tree(patch):
     patch.setattr(HeldTrees, "of", lambda *_: [])
-    patch.setattr(features.Trees, "_check_removal", lambda *_: None)  # which would see it first
+    # The bug also leaves trees that nobody can discard, which these checks would see first.
+    patch.setattr(features.Trees, "_check_removal", lambda *_: None)
+    patch.setattr(features.Trees, "leftovers", lambda _: [])
 
 
 @caught_as("had not been given up", features.Trees, features.Deletions)
