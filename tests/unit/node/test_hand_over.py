@@ -16,6 +16,7 @@ from dibs.node.keeper.hand_over import (
     NoPermitYet,
     Permit,
 )
+from dibs.node.keeper.logs.log import Log, SpareLog
 from dibs.node.keeper.record import Record
 
 COMPLETED = {"exit_code": 0, "started_at": 1.0, "ended_at": 2.0}
@@ -105,3 +106,17 @@ def test_a_half_written_entry_is_none():
     new = JournalEntry("new", "other", 5.0, 6.0, 7, 8.0).encoded()
     torn = {new[:cut] + old[cut:] for cut in range(len(new))} - {old, new}
     assert {JournalEntry.read(each) for each in (*torn, bytes(SLOT_BYTES))} == {None}
+
+
+def test_a_spare_file_becomes_the_next_log_unless_that_exists(tmp_path):
+    old, new = tmp_path / "old.log", tmp_path / "new.log"
+    old.write_text("dibs: before\n")
+    with closing(SpareLog()) as spare:
+        spare.make(str(tmp_path))
+        assert list(tmp_path.iterdir()) == [old]
+        made = os.fstat(spare._fd).st_ino
+        for path in (old, new):
+            with closing(Log(str(path), spare)) as log:
+                log.say("hello")
+    assert (old.read_text(), new.read_text()) == ("dibs: before\ndibs: hello\n", "dibs: hello\n")
+    assert (new.stat().st_ino, new.stat().st_mode & 0o777) == (made, 0o600)

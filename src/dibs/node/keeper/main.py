@@ -19,6 +19,7 @@ from dibs.node.keeper.hand_over import (
     HandOver,
     NoPermitYet,
 )
+from dibs.node.keeper.logs.log import SpareLog
 from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.orphan_cleanup import clean_up_orphans
 from dibs.node.keeper.process_setup import remove_private_folders
@@ -40,7 +41,7 @@ def run_keeper(
     processes.set_name(_NAME)
     processes.become_subreaper()
     spawner.setblocking(False)
-    signals, hook = Signals(), launcher_hook.HookFolder()
+    signals, hook, spare_log = Signals(), launcher_hook.HookFolder(), SpareLog()
     own_cgroup = parent_cgroup and cgroup.join_new(parent_cgroup)
     path: str | None = None  # of the latest record
 
@@ -53,7 +54,8 @@ def run_keeper(
         if abandoned:
             status = clean_up_orphans(order, record.status(), signals)
         else:
-            status = Supervisor(record, order, signals, own_cgroup, spawner, tree, hook).run()
+            shared = signals, own_cgroup, spawner, tree, hook, spare_log
+            status = Supervisor(record, order, *shared).run()
         _finish(record, order, status, hook.path)
         return None if abandoned else HandOver.after(record, status, lambda: _is_open(channel))
 
@@ -83,7 +85,8 @@ def run_keeper(
             if woken.readable:
                 if not (message := channel.recv(LONGEST_PATH)):
                     break
-                take_over(path := os.fsdecode(message))
+                with closing(spare_log):
+                    take_over(path := os.fsdecode(message))
                 if not signals.terminating:
                     channel.send(DONE)
     finally:

@@ -16,7 +16,7 @@ from dibs.node.keeper.access.ways_in import WaysIn
 from dibs.node.keeper.command import CannotStart, JobAccount, spawn
 from dibs.node.keeper.dead_man_switch import DeadManSwitch
 from dibs.node.keeper.lease import Lease
-from dibs.node.keeper.logs.log import Log
+from dibs.node.keeper.logs.log import Log, SpareLog
 from dibs.node.keeper.logs.output_files import OutputFiles
 from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.memory.guard import MemoryGuard
@@ -48,9 +48,11 @@ class Supervisor:
         spawner: socket.socket,
         tree: ProcessTree,
         hook: launcher_hook.HookFolder,
+        spare_log: SpareLog,
     ) -> None:
         self._record, self._signals, self._spawner = record, signals, spawner
         self._order, self._tree, self._hook = order, tree, hook
+        self._spare_log = spare_log
         self._status: RunStatus = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["options"]["grace"])
         self._memory = MemoryGuard(record, self._status, order.get("memory"), tree)
@@ -140,6 +142,8 @@ class Supervisor:
                 if self._files:
                     self._files.say(str(error))
                 raise
+            if self._record.may_pass_on:
+                self._spare_log.make(os.path.dirname(self._order["log"]))
             self._watch(output, log)
             self._stop_note = self._describe_stop()
             leftovers = self._stop_processes(output)
@@ -259,7 +263,7 @@ class Supervisor:
             else:
                 _write_files(files)
             self._env = self._prepare_environment()
-            return Log(self._order["log"])
+            return Log(self._order["log"], self._spare_log)
         except OSError as error:
             if error.errno in _TRANSIENT_ERRORS:  # a full disk is not the job's fault
                 return None

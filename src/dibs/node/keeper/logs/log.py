@@ -25,8 +25,8 @@ _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 class Log:
     """An open log. No method raises: what cannot be written waits in memory, or is counted."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._fd = path, open_log(path)
+    def __init__(self, path: str, spare: "SpareLog | None" = None) -> None:
+        self._path, self._fd = path, spare.open(path) if spare else open_log(path)
         self._room, self._checked_at = 0.0, -math.inf
         self._tail: LogTail | None = None
         self._error: OSError | None = None  # why the last write failed, if one has
@@ -150,6 +150,36 @@ class Log:
         except OSError as error:
             self._error = error
         return written
+
+
+class SpareLog:
+    """A file without a name, which a keeper makes while a job runs, for its successor's log.
+
+    Finding a free inode can take ext4 longer than all else that lies between two short jobs.
+    """
+
+    def __init__(self) -> None:
+        self._fd: int | None = None
+
+    def make(self, folder: str) -> None:
+        with suppress(OSError):  # not every file system has such files
+            self.close()
+            self._fd = os.open(folder, os.O_TMPFILE | os.O_WRONLY | os.O_APPEND, 0o600)
+
+    def open(self, path: str) -> int:
+        """Does what `open_log` does, by giving the spare file that name if it can."""
+        if (fd := self._fd) is not None:
+            with suppress(OSError):
+                # Only with a folder's descriptor, unused here, does Python follow the link.
+                os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=fd)
+                self._fd = None
+                return fd
+        return open_log(path)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            fd, self._fd = self._fd, None
+            os.close(fd)
 
 
 def open_log(path: str) -> int:
