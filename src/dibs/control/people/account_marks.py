@@ -78,8 +78,10 @@ def examine(name: str, mark: AccountMark | None) -> AccountMark | str:
     if mark and mark.uid not in (None, account.uid):
         return _renumbered(mark, account.uid)
     found = mark_of(account)
-    # Only an account that has moved to a directory server is still the same after its removal.
-    return change if change and found.listed_ns is not None else found
+    if mark and change and found.listed_ns is not None:
+        # The file has it after all: it was made again, or the first look met the file half written.
+        return listed_change(name, mark) or mark
+    return found  # one that has moved to a directory server is still the same
 
 
 def _renumbered(mark: AccountMark, uid: int) -> str:
@@ -100,24 +102,37 @@ def _listing() -> _Listing:
         status = os.stat(PASSWD)
     except OSError:
         return _Listing(0, {}, frozenset(), 0)
-    return _read_listing(PASSWD, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    # Times advance in ticks, so within one only the size tells a half-written file from the whole.
+    identity = status.st_ino, status.st_size
+    return _read_listing(PASSWD, identity, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=1)
-def _read_listing(path: str, _inode: int, changed_ns: int, replaced_ns: int) -> _Listing:
-    uids, _ = _read_uids(path)
-    before, backed_up_ns = _read_uids(f"{path}-")
-    # A backup that is newer than the file may be half written.
-    is_whole = before and backed_up_ns <= replaced_ns
-    return _Listing(changed_ns, uids, frozenset(before), backed_up_ns if is_whole else 0)
+def _read_listing(path: str, _identity: object, changed_ns: int, replaced_ns: int) -> _Listing:
+    uids, before = _read_uids(path), _read_uids(backup := f"{path}-")
+    backed_up_ns = _time_of_backup(backup, replaced_ns) if before else 0
+    return _Listing(changed_ns, uids, frozenset(before), backed_up_ns)
 
 
-def _read_uids(path: str) -> tuple[dict[str, int], int]:
-    """Returns the accounts of a file like /etc/passwd, and when the file was made or changed."""
+def _time_of_backup(path: str, replaced_ns: int) -> int:
+    """Returns the latest time at which the backup's accounts can have been written, or else 0."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0
+    if status.st_ctime_ns > replaced_ns:  # it is newer than the file, and may be half written
+        return 0
+    # `useradd` gives it the original's mtime, in whole seconds. The ctime alone would not do,
+    # since a `chmod` renews that of a backup from long ago.
+    return min(status.st_ctime_ns, status.st_mtime_ns + 10**9)
+
+
+def _read_uids(path: str) -> dict[str, int]:
+    """Returns the accounts of a file like /etc/passwd, but for a line that ends within its uid."""
     try:
         with open(path, errors="surrogateescape") as file:
-            rows, changed_ns = [line.split(":") for line in file], os.stat(path).st_ctime_ns
+            rows = [line.split(":") for line in file]
     except OSError:
-        return {}, 0
+        return {}
     # Of two lines with one name, the first counts.
-    return {r[0]: int(r[2]) for r in reversed(rows) if len(r) > 2 and r[2].isdecimal()}, changed_ns
+    return {r[0]: int(r[2]) for r in reversed(rows) if len(r) > 3 and r[2].isdecimal()}

@@ -25,13 +25,15 @@ class Machine:
 
     def __init__(self, path):
         self.path, self.listed, self.directory = path, {}, {}
+        self.backup = path.with_name("passwd-")
         self.change(root=0, nobody=65534)
 
     def change(self, **uids):
         """A uid of None removes the account."""
         time.sleep(0.015)  # files' times advance in ticks
         if self.path.exists():
-            self.path.with_name("passwd-").write_text(self.path.read_text())
+            self.backup.write_text(self.path.read_text())
+            os.utime(self.backup, (seconds := int(self.path.stat().st_mtime), seconds))
         self.listed = {name: uid for name, uid in (self.listed | uids).items() if uid is not None}
         lines = (f"{name}:x:{uid}:{uid}::/:/bin/sh\n" for name, uid in self.listed.items())
         (new := self.path.with_name("passwd+")).write_text("".join(lines))
@@ -123,6 +125,28 @@ def test_other_changes_and_an_outage_of_the_directory_unlink_nobody(rig, machine
     machine.directory |= {"bo": 8001, "ada": 7001}
     machine.change(ada=None)  # it has moved to the directory
     assert [who_is(rig, uid) for uid in (7001, 8001)] == ["ada", "bo"]
+
+
+def test_a_backup_from_long_ago_unlinks_nobody_when_its_mode_is_changed(rig, machine):
+    os.utime(machine.backup, (long_ago := time.time() - 3600, long_ago))
+    time.sleep(0.015)
+    machine.backup.chmod(0o600)
+    with machine.path.open("a") as file:  # as tools do that keep no backup
+        file.write("cy:x:7002:7002::/:/bin/sh\n")
+    assert who_is(rig, 7001) == "ada"
+
+
+@pytest.mark.parametrize("missing", ["ada:x:7001:7001::/:/bin/sh\n", "01:7001::/:/bin/sh\n"])
+def test_a_file_that_is_met_half_written_unlinks_nobody(rig, machine, monkeypatch, missing):
+    def look_up_once_it_is_whole(name):
+        machine.path.write_text(whole)
+        return machine.by_name(name)
+
+    whole, ada = machine.path.read_text(), rig.state.directory.named("ada")
+    time.sleep(0.015)
+    machine.path.write_text(whole.removesuffix(missing))
+    monkeypatch.setattr(pwd, "getpwnam", look_up_once_it_is_whole)
+    assert account_marks.examine("ada", ada.account_mark) == ada.account_mark
 
 
 def test_a_directorys_account_is_told_by_its_uid(rig, machine):
