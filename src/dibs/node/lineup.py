@@ -56,7 +56,7 @@ class Lineup:
         self._used_slots: dict[str, int] = {}  # by handle, until the attempt's end is stored
         self._ends: list[AttemptEnded] = []
         self.started: dict[str, float] = {}
-        self.is_enabled = False
+        self.is_enabled = False  # until it is known that any later server would find the journal
         runner.catch_up = self._read_journal
 
     @property
@@ -77,13 +77,15 @@ class Lineup:
         return [ref for ref in offered if ref.handle in self.started]
 
     def room(self) -> int:
-        if self._journal < 0 and self.is_enabled and time.monotonic() >= self._next_try_at:
+        if not self.is_enabled or time.monotonic() < self._next_try_at:
+            return 0
+        if self._journal < 0:
             try:
                 self._journal = _new_journal(journal_path(self._records))
             except OSError as error:
-                log.warning("cannot make the journal of hand-overs: %s", error)
-                self._next_try_at = time.monotonic() + _RETRY_SECONDS
-        return 0 if self._journal < 0 else len(self._free_slots)
+                self._give_up(error)
+                return 0
+        return len(self._free_slots)
 
     def is_waiting(self, handle: str) -> bool:
         return handle in self._waiting
@@ -112,6 +114,7 @@ class Lineup:
         try:
             for handle in self._waiting.keys() - order:
                 self._drop(handle)
+            # A keeper that may no longer go on could have the FIFO open already, so that is ended.
             barred = self._predecessors.difference(predecessors)
             if not order or any(map(self._runner.is_kept, barred)):
                 self._close()
@@ -173,7 +176,11 @@ class Lineup:
             self._out[handle] = successor
 
     def _give_up(self, error: Exception) -> None:
-        """Drops the successors that have no permit. Their jobs start the usual way."""
+        """Drops the successors that have no permit, and takes no more for a while.
+
+        Their jobs start the usual way. The cause may last, as on a file system without FIFOs.
+        """
+        self._next_try_at = time.monotonic() + _RETRY_SECONDS
         is_expected = isinstance(error, OSError)
         log.warning("cannot line up the next jobs: %s", error, exc_info=not is_expected)
         for handle in self._waiting.keys() - self._out.keys():

@@ -92,6 +92,12 @@ def test_people_have_their_way_while_successors_are_out(one_slot):
     eventually(lambda: not list(lab.home.glob("run/*/*")), "the records to go")
     assert not list(lab.home.glob("run/*.permits"))
 
+    # Where no FIFO can be made, the server starts each job, and says so once.
+    next(lab.home.glob("run/*.journal")).with_suffix(".permits").touch()
+    lab.wait(sweep(lab, name="plain", max_parallel=1)[-1])
+    assert ran(lab, "plain") == indices()
+    assert lab.server_output.count("cannot line up the next jobs") == 1
+
 
 def test_no_job_runs_twice_or_is_lost_when_the_server_or_a_keeper_is_killed(one_slot):
     lab = one_slot

@@ -126,7 +126,7 @@ class HandOver:
             hand_over = cls(record, status, has_server)
         except OSError:
             return None
-        # The server takes that leave away before it makes another FIFO, so it is read again.
+        # Read again, since the FIFO may be a new one, made after the server cleared this flag.
         if record.may_pass_on:
             return hand_over
         hand_over.close()
