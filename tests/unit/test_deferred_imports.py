@@ -38,3 +38,17 @@ def test_the_server_leaves_out_what_it_seldom_uses_and_keeps_what_its_api_descri
         print(median([1, 2, 9]), as_yaml({"name": "01"}), end="")
     """)
     assert (loaded, docs, written) == ("[]", "None None The jobs", '2 name: "01"')
+
+
+def test_a_function_still_has_the_string_that_was_also_its_docstring():
+    assert printed_by("""
+        from dibs.server.lean_imports import _forget_docstrings
+        def same():
+            "word"
+            return "word"
+        def other():
+            "words"
+            return "word"
+        _forget_docstrings(of_classes=False)
+        print(same(), other(), other.__code__.co_consts)
+    """) == ["word word (None, 'word')"]

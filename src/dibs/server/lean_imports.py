@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from types import FunctionType, ModuleType
+from opcode import opmap
+from types import CodeType, FunctionType, ModuleType
 from typing import cast
 
 from dibs.deferred_imports import Placeholder, deferring
@@ -27,6 +28,8 @@ _LARGE = (
     *("asyncio", "litestar", "litestar.exceptions.responses", "uvicorn", "psutil"),
     *("sqlalchemy.dialects.sqlite", "sqlalchemy"),
 )
+# The instructions that use a function's first constant, which is where its docstring is kept.
+_USES_OF_FIRST = [bytes([opmap[name], 0]) for name in opmap.keys() & {"LOAD_CONST", "RETURN_CONST"}]
 
 
 @contextmanager
@@ -60,10 +63,15 @@ def _forget_docstrings(of_classes: bool) -> None:
         kind = type(thing)
         if kind is FunctionType and (text := thing.__doc__):
             thing.__doc__, code = None, thing.__code__
-            if code.co_consts[:1] == (text,):
+            if code.co_consts[:1] == (text,) and not _uses_first_constant(code):
                 thing.__code__ = code.replace(co_consts=(None, *code.co_consts[1:]))
         elif kind is ModuleType or kind is property:
             thing.__doc__ = None
         elif of_classes and issubclass(kind, type) and isinstance(vars(thing).get("__doc__"), str):
             with suppress(TypeError):  # a class that is written in C cannot be changed
                 type.__setattr__(thing, "__doc__", None)
+
+
+def _uses_first_constant(code: CodeType) -> bool:
+    """Whether the body may have a string equal to its docstring, since the two are one constant."""
+    return any(use in code.co_code for use in _USES_OF_FIRST)
