@@ -26,14 +26,13 @@ def faults(client):
             job_id, own_name = job["job_id"], f"{name}.{job['array_index'] or 0}"
             told.tally.update([f"{submission.kind} jobs", job["status"]])
             told.tally.update(f"attempts {each['outcome']}" for each in job["attempts"])
-            if _had_no_room_for_its_tree(job) and len(job["attempts"]) not in runs[job_id]:
-                told.tally["snapshot jobs that had no room for their tree"] += 1
-                continue
             if names[job_id] - {own_name}:
                 yield f"{job_id} is {own_name}, and ran as {names[job_id]}"
             for fault in disagreements(job, runs[job_id], job_id in told.cancelled):
                 yield f"{job_id} {fault}: it wrote {runs[job_id]}, and dibs has {job['attempts']}"
-            if job["status"] != "cancelled":
+            if _had_no_room_for_its_tree(job):
+                told.tally["snapshot jobs that had no room for their tree"] += 1
+            elif job["status"] != "cancelled":
                 found = [
                     *misreports(job, own_name, submission),
                     *_lost_files(client, job, submission),
@@ -101,7 +100,10 @@ def disagreements(job, runs, was_cancelled):
         yield f"is {job['status']}, and was {'' if was_cancelled else 'not '}cancelled"
     if not runs.keys() <= outcomes.keys():
         yield "ran more often than dibs knows"
-    if job["status"] != "cancelled":
+    if _had_no_room_for_its_tree(job):
+        if len(outcomes) in runs:
+            yield "ran, and is said to have had no room"
+    elif job["status"] != "cancelled":
         last = runs.get(len(outcomes))
         if last != f"exit{job['exit_code']}" or (last == "exit0") != (job["status"] == "completed"):
             yield f"is {job['status']} with exit code {job['exit_code']}"

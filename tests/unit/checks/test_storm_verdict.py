@@ -39,8 +39,26 @@ def test_it_finds_what_overlaps_in_the_ledger(ledger, faults):
 )
 def test_it_finds_where_dibs_and_a_job_disagree(status, code, outcomes, wrote, fault):
     attempts = [{"number": nth, "outcome": outcome} for nth, outcome in enumerate(outcomes, 1)]
-    job = {"status": status, "exit_code": code, "attempts": attempts}
+    job = {"status": status, "exit_code": code, "attempts": attempts, "error_message": ""}
     assert list(disagreements(job, wrote, was_cancelled=False)) == ([fault] if fault else [])
+
+
+@pytest.mark.parametrize(
+    ("first", "wrote", "was_cancelled", "fault"),
+    [
+        ("evicted", {1: "stopped"}, False, None),
+        ("evicted", {1: "stopped"}, True, "is failed, and was cancelled"),
+        ("evicted", {1: "stopped", 2: "exit0"}, False, "ran, and is said to have had no room"),
+        ("lost", {1: "exit0"}, False, "ran again without cause"),
+    ],
+)
+def test_a_lack_of_room_for_a_tree_excuses_only_the_last_attempt(
+    first, wrote, was_cancelled, fault
+):
+    attempts = [{"number": 1, "outcome": first}, {"number": 2, "outcome": "launch_failed"}]
+    job = {"status": "failed", "attempts": attempts}
+    job["error_message"] = "it could not start: the snapshot needs 4 KiB"
+    assert list(disagreements(job, wrote, was_cancelled)) == ([fault] if fault else [])
 
 
 def test_it_finds_a_cancel_that_was_lost():
