@@ -89,9 +89,18 @@ class Connection:
         """Returns a request's reply. A write has an idempotency key, so it is safe to repeat."""
         key = idempotency_key or new_idempotency_key()
         headers = {} if method == "GET" else {"Idempotency-Key": key}
+        sent = threading.Event()
         try:
-            ask = partial(self._ask, method, path, query, headers, body, reply_seconds)
+            ask = partial(self._ask, method, path, query, headers, body, reply_seconds, sent)
             return self._ride_out(ask, deadline)
+        except KeyboardInterrupt:
+            if sent.is_set():
+                self._say("Ctrl-C does not take back the request, which the server may carry out")
+            raise
+        except ServerAway as error:
+            if not sent.is_set():
+                raise
+            raise ServerAway(f"{error}; the request was sent, and may have taken effect") from None
         except (Invalid, Malformed, NotFound) as error:
             is_unknown = "there is no field" in str(error) or "there is no route" in str(error)
             if is_unknown and path != _SERVER and (advice := self.release_advice()):
@@ -197,8 +206,9 @@ class Connection:
         headers: dict[str, str],
         body: object,
         seconds: float | None = _REPLY_SECONDS,
+        sent: threading.Event | None = None,
     ) -> Any:
-        with self._exchange(method, path, query, headers, body, seconds) as reply:
+        with self._exchange(method, path, query, headers, body, seconds, sent) as reply:
             return self._decode(reply)
 
     @contextmanager
@@ -210,7 +220,9 @@ class Connection:
         headers: dict[str, str],
         body: object,
         timeout: float | None,
+        sent: threading.Event | None = None,
     ) -> Iterator[Exchange]:
+        """Sends a request. `sent` is set once a write may have reached the server."""
         headers = {"Content-Type": "application/json", **headers}
         if self.endpoint.token:
             headers["Authorization"] = f"Bearer {self.endpoint.token}"
@@ -218,6 +230,8 @@ class Connection:
         target = path + _query_string(query or {})
         with ExitStack() as stack:
             exchange = stack.enter_context(self._connect())
+            if sent and method != "GET":
+                sent.set()
             # A long poll is meant to be silent for as long as it says.
             with self._reporting(), self._remarking_on_silence((query or {}).get("timeout", 0)):
                 exchange.send(method, target, headers, content, timeout)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 
 # With these reasons a job waits for a person or for a named job, or is about to start.
 NEEDS_NO_FORECAST = frozenset(
-    {"held", "approval", "making_room", "cancel_settle", "starting", "dependency", "max_parallel"}
+    {"held", "approval", "dependency", "max_parallel"}
+    | {"making_room", "cancel_settle", "changing", "starting"}
 )
 
 

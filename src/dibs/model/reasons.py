@@ -43,6 +43,7 @@ class ReasonCode(StrEnum):
     RESERVED = "reserved"
     NEXT_STEP = "next_step"
     MAKING_ROOM = "making_room"
+    CHANGING = "changing"
     STARTING = "starting"
 
 

@@ -43,8 +43,9 @@ def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:
         return print_json(edited)
     subject = f"{groups.id_of(edited)} is edited"
     if shown["waiting"]:
-        verb = f"; {shown['job_id']} waits" if groups.is_group(edited) else ", and waits"
-        return print_wait(subject + verb, shown["position"], shown["waiting"], None)
+        group_id = edited["group_id"] if groups.is_group(edited) else None
+        verb = f"; {shown['job_id']} waits" if group_id else ", and waits"
+        return print_wait(subject + verb, shown["position"], shown["waiting"], None, group_id)
     limit = shown["time_limit"] and f", with a time limit of {format_duration(shown['time_limit'])}"
     if not limit and "time_limit" in body:
         limit = ", with no time limit"

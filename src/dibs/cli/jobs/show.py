@@ -1,5 +1,6 @@
 """`show` and `why`."""
 
+import re
 import shlex
 from typing import Any
 
@@ -63,17 +64,20 @@ def why(job: str, as_json: bool) -> None:
     connection = connect()
     found = groups.find(connection, job)
     answer = connection.get(groups.path_of(found.get("foremost", found)) + "/why")
+    group_id = found["group_id"] if groups.is_group(found) else None
     if as_json:
         print_json(answer)
+    elif answer["reason"] is None and groups.is_group(found) and found["foremost"]["waiting"]:
+        # That job has moved on between the two requests, as a sweep's short jobs do.
+        then = found["foremost"]
+        print_wait(f"{then['job_id']} waits", then["position"], then["waiting"], None, group_id)
     elif answer["reason"] is None and groups.is_group(found):
         line(f"No job of {found['group_id']} is waiting: {progress(found)}.")
     elif answer["reason"] is None:
         line(f"{answer['job_id']} is not waiting: {answer['message']}.")
     else:
-        if answer["reason"] == "held":
-            answer["remedy"] = f"dibs release {groups.id_of(found)}"
         forecast = describe_forecast(answer)
-        print_wait(f"{answer['job_id']} waits", answer["position"], answer, forecast)
+        print_wait(f"{answer['job_id']} waits", answer["position"], answer, forecast, group_id)
 
 
 def at_position(position: int | None) -> str:
@@ -82,13 +86,20 @@ def at_position(position: int | None) -> str:
 
 
 def print_wait(
-    subject: str, position: int | None, reason: dict[str, Any], forecast: str | None
+    subject: str,
+    position: int | None,
+    reason: dict[str, Any],
+    forecast: str | None,
+    group_id: str | None,
 ) -> None:
+    """Says why a job waits. With `group_id`, the job stands for that whole group."""
     line(f"{subject}{at_position(position)}: {reason['message']}.")
     if forecast:
         line(forecast)
-    if reason["remedy"]:
-        line(f"To start it{' sooner' if _has_blockers(reason) else ''}: {reason['remedy']}")
+    if remedy := reason["remedy"]:
+        if group_id:
+            remedy = re.sub(r"^dibs release \w+", f"dibs release {group_id}", remedy)
+        line(f"To start it{' sooner' if _has_blockers(reason) else ''}: {remedy}")
 
 
 def _has_blockers(reason: dict[str, Any]) -> bool:

@@ -67,7 +67,8 @@ def print_reply(connection: Connection, reply: dict[str, Any], as_json: bool) ->
             with suppress(DibsError):  # the job is in, whatever becomes of this
                 why = connection.get(f"/api/v1/jobs/{reply['job_id']}/why", hurry=True)
                 forecast = describe_forecast(why) if why["forecast_basis"] else None
-        print_wait(subject, reply["queue_position"], waiting, forecast)
+        group_id = reply["group_id"] if reply["count"] > 1 else None
+        print_wait(subject, reply["queue_position"], waiting, forecast, group_id)
     else:
         line(describe_start(reply) + ".")
     if reply["estimated_cost"]:

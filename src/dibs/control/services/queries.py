@@ -30,6 +30,7 @@ from dibs.control.permissions import (
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
 from dibs.control.services.queue_order import first_in_order
+from dibs.control.state.bulk.reasons import why_withheld
 from dibs.control.state.census import JobKind, count_by_status
 from dibs.control.state.sched_jobs import start_check_key
 from dibs.model.errors import Invalid
@@ -107,6 +108,10 @@ class Queries:
         """Returns the job's place in the backlog, why it waits, and when it should start."""
         state = self._loop.state
         scheduler = state.scheduler
+        if state.bulk.underway and (due := why_withheld(job, state.bulk.due_to(job.id))):
+            if job.id not in scheduler.waiting:
+                return WaitStatus(reason=due)
+            return WaitStatus(scheduler.position(job.id), scheduler.rank(job.id), due)
         if approval := state.approvals.get(job.approval_id or 0):
             asked, level = self.question_about(job), approval.approver_level
             assert asked is not None

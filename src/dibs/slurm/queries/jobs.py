@@ -72,7 +72,7 @@ _REASON_OF_WAIT = {
     **dict.fromkeys(("user_cloud_limit", "team_cloud_limit"), "QOSMaxJobsPerUserLimit"),
     **dict.fromkeys(("reserved", "next_step"), "Priority"),
     "cancel_settle": "Cleaning",
-    "starting": "None",
+    **dict.fromkeys(("changing", "starting"), "None"),
 }
 _NOT_ELIGIBLE = ("JobHeldUser", "JobHeldAdmin", "Dependency", "BeginTime", "JobArrayTaskLimit")
 _DEPENDENCY_KINDS = {"after": "afterok", "after_any": "afterany", "after_failed": "afternotok"}

@@ -418,3 +418,31 @@ def test_the_counts_in_memory_of_a_large_group_are_those_of_the_store(rig):
 
     expected = {"completed": 1, "running": 1, "pending": SIZE - 2}
     assert served(rig, retry) == rig.state.count_members(group.id) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "word"),
+    [
+        ({}, lambda group: (actions.set_group_held, group, True), "held"),
+        ({"hold": True}, lambda group: (actions.set_group_held, group, False), "released"),
+        ({}, lambda group: (actions.cancel_named, [group]), "cancelled"),
+        ({}, lambda group: (actions.set_group_priority, group, 25), "changed"),
+    ],
+)
+def test_a_job_that_a_change_has_yet_to_reach_says_what_is_coming(rig, options, change, word):
+    group, ids = sweep(rig, **options)
+    begin(rig, *change(group))
+
+    async def reasons(service):
+        def last():
+            return service.queries.wait_status(service.queries.job(ids[-1])).reason
+
+        during = last()
+        while service.ask(lambda state, _: state.bulk.underway, ALICE):
+            await asyncio.sleep(0)
+        return during, last()
+
+    during, after = served(rig, reasons)
+    assert during.code == "changing"
+    assert during.message == f"it is about to be {word}, with many others"
+    assert after is None if word == "cancelled" else after.code != "changing"

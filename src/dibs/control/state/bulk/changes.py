@@ -236,6 +236,10 @@ class BulkChanges:
             if isinstance(action := each.change.action, CancelEach) and action.actor == SYSTEM
         )
 
+    def due_to(self, job_id: str) -> list[BulkAction]:
+        """Returns what is yet to be done to a job, the oldest change first."""
+        return [each.change.action for each in self.underway.values() if job_id in each.job_ids]
+
     def is_changing(self, group_id: str) -> bool:
         return any(each.change.group_id == group_id for each in self.underway.values())
 
