@@ -265,7 +265,10 @@ class Decision:
     def _wait(self, job: SchedJob, borrows: bool) -> None:
         """Reserves for a job that did not start, and lets a shorter one of its shape backfill."""
         if window := self._prefilter.backfill_window(job, borrows):
-            self._add_untried(self._backlog.first_shorter(job.id, window), job.queue)
+            shorter = self._backlog.first_shorter(job.id, window)
+            # A withheld job hands its try to the next in line, which would hand it back forever.
+            if shorter and not self._backlog.is_withheld(shorter.job_id):
+                self._add_untried(shorter, job.queue)
         self._reserve_for(job)
 
     def _reserve_for(self, job: SchedJob) -> None:
