@@ -10,7 +10,7 @@ from msgspec import Struct
 from dibs.api.call import Call, check_timeout
 from dibs.api.routes import Routes
 from dibs.api.views.jobs import JobView, job_views
-from dibs.control.jobs import lookup, outcomes
+from dibs.control.jobs import outcomes
 from dibs.control.jobs.outcomes import JobResult, Unreported
 from dibs.model.errors import Invalid
 from dibs.model.group import status_of
@@ -61,7 +61,7 @@ class Reported(Struct, forbid_unknown_fields=True):
 
 @routes.get("/api/v1/outcome", "How a job or a group stands, even if deleted")
 async def outcome(request: Call, name: FromQuery[str]) -> OutcomeEntry:
-    found = await outcomes.result_of(request.queries.read, request.ask(lookup.id_to_await, name))
+    found = await request.service.result_of(request.user, name)
     if isinstance(found, JobResult):
         job, retry_id = found.job, found.retry.id if found.retry else None
         return OutcomeEntry(job=JobOutcome(job.id, job.status, job.ended, job.deleted, retry_id))
@@ -96,7 +96,7 @@ async def ends(
 
 @routes.get("/api/v1/unreported", "One's unfinished jobs and unreported failures")
 async def unreported(request: Call) -> Unreported:
-    return await request.ask(outcomes.unreported, request.queries.read)
+    return await request.service.unreported(request.user)
 
 
 @routes.action("/api/v1/reported", "Mark one's failures as reported")

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.execution.attempts import finish
+from dibs.control.state.bulk.changes import Unsettled
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
@@ -100,6 +101,9 @@ def refuse_circle(
                         seen.add(job.awaits_list or job.id)
                         ahead += (each.on for each in job.awaits)
                     ahead += state.prerequisites.earlier_namesakes(job)
+    for change_id, edited in state.bulk.restating_dependencies().items():
+        if any(each in edited for each in seen):  # what they are about to await may close a circle
+            raise Unsettled(change_id)
 
 
 def _worth_following(members: list[JobRecord], own: Container[object]) -> Iterable[str]:
@@ -171,7 +175,7 @@ def follow_ends(state: State) -> None:
 
 def _give_up_all(state: State, dependency: Dependency, why_never: str) -> None:
     doomed = _dependents(state, dependency)
-    for edited in state.bulk.restating_dependencies():
+    for edited in state.bulk.restating_dependencies().values():
         doomed = [job for job in doomed if job.id not in edited]
     for dependent in state.bulk.split(CancelEach(SYSTEM, _cause(why_never)), doomed):
         with blaming(dependent.id):

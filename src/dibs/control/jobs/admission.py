@@ -152,7 +152,9 @@ def prepare(
         state.last_number = state.remember("last_job_number", numbers[-1])
         change = slice_writer.change(action, action.group_id, screening.added)
         underway = state.bulk.begin(change_id, change, ())
-        if action.group_id and not drafts[0].group_id:
+        if rejoined := drafts[0].group_id:
+            state.bulk.resizes[rejoined] += 1
+        elif action.group_id:
             state.census.tallies.start(action.group_id)
         _note_submission(state, caller, owner, _new_job(state, action, 0, drafts[0]), count)
         with state.bulk.next_slice(underway) as part:

@@ -38,6 +38,8 @@ class Screening(Struct):
     warnings: list[str] = []
     samples: list[JobRecord] = []  # a job of each size and queue
     added: dict[int, float] = {}  # by those that need no approval, to each budget
+    # If a rule goes by its size: the jobs' sweep, and how often that had been resized before.
+    resizes: dict[str, int] = {}
 
 
 def screen(
@@ -54,6 +56,9 @@ def screen(
     samples: dict[object, JobRecord] = {}
     bounds: dict[Request, Amount | None] = {}
     of_limits: dict[str, None] = {}
+    resizes: dict[str, int] = {}
+    if (group_id := jobs[0].group_id) and approval_rules.go_by_size(state, owner):
+        resizes[group_id] = state.bulk.resizes[group_id]
 
     def complete(job: JobRecord) -> None:
         spec = job.spec
@@ -82,7 +87,7 @@ def screen(
             f"must come within 24 hours; of the first: {needy[0].reason}"
         )
     added = yield from budgets.added_by(by_budgets, needs)
-    return Screening(needs, warnings, list(samples.values()), added)
+    return Screening(needs, warnings, list(samples.values()), added, resizes)
 
 
 def confirm(state: StateView, owner_id: int, screening: Screening) -> None:
@@ -91,6 +96,9 @@ def confirm(state: StateView, owner_id: int, screening: Screening) -> None:
         _refuse_if_unrunnable(state, state.directory.user(owner_id), job)
     if budgets.lacks_room(state, screening.added):
         raise Overtaken("what is left of a budget")
+    for group_id, before in screening.resizes.items():
+        if state.bulk.resizes[group_id] != before:
+            raise Overtaken(f"the size of {group_id}")
 
 
 def refuse_unknown_nodes(state: StateView, options: JobOptions) -> None:
@@ -120,11 +128,7 @@ def _refuse_if_unrunnable(state: StateView, owner: User, job: JobRecord) -> None
         raise Rejected(start_checks.NO_PROVIDER)
     if blocker := start_checks.account_blocker(state, job):
         raise Rejected(f"{blocker.message}; {blocker.remedy}")
-    try:
-        cluster_sync.refuse_if_left_out(state, name)
-        require_queue(state.queues, name)
-    except NotFound as error:
-        raise Rejected(str(error)) from None
+    _refuse_unknown_queue(state, name)
     for queue in lineage(state.queues, name):
         if queue.teams and owner.team not in queue.teams and owner.level is not Level.ADMIN:
             own = f"is in {owner.team}" if owner.team else "is in none"
@@ -157,6 +161,14 @@ def _refuse_if_unrunnable(state: StateView, owner: User, job: JobRecord) -> None
         raise Rejected(f"it can never run here: {with_remedy(reason)}")
 
 
+def _refuse_unknown_queue(state: StateView, name: str) -> None:
+    try:
+        cluster_sync.refuse_if_left_out(state, name)
+        require_queue(state.queues, name)
+    except NotFound as error:
+        raise Rejected(str(error)) from None
+
+
 def _check_grace(state: StateView, owner: User, spec: JobSpec) -> None:
     """Refuses a grace above `max_grace`, since a job keeps its GPUs throughout its grace."""
     most = state.settings.max_grace
@@ -183,6 +195,8 @@ def with_time_limit(state: StateView, spec: JobSpec) -> JobSpec:
     The nearest queue that states a limit decides, and else the settings. A cloud job gets a limit
     even if neither states one, since nothing else bounds its bill.
     """
+    if spec.queue not in state.queues:  # it can be deleted between two steps of a screening
+        _refuse_unknown_queue(state, spec.queue)
     spec = without_budget_limit(spec)
     sources: list[Queue | Settings] = [*lineage(state.queues, spec.queue), state.settings]
     default = next(filter(None, (source.default_time_limit for source in sources)), None)

@@ -277,8 +277,8 @@ def answer_group(
         state.bulk.require_settled(ids, group.id)
         if [job.approval_id for job in blocked] != requests:
             raise Overtaken(f"a job of {group.id}")
-        blocking = (budget.id for budget in state.spending.blocking(blocked[0]))
-        if budgets.lacks_room(state, {each: added.get(each, 0.0) for each in blocking}):
+        blocking = added.keys() & (budget.id for budget in state.spending.blocking(blocked[0]))
+        if budgets.lacks_room(state, {each: added[each] for each in blocking}):
             raise Overtaken("what is left of a budget")
         answer = AnswerEach(caller.id, yes, notes, question.newest_id)
         change = BulkChange(answer, len(ids), group.id, reserved=added)
@@ -369,6 +369,8 @@ def expire(state: State) -> None:
     for _ in range(steps.SLICE_JOBS):
         oldest = next(iter(state.approvals.values()), None)
         if oldest is None or oldest.expires_steady > state.now():
+            return
+        if state.bulk.due_to(oldest.job_id):  # its slice may answer the request, or replace it
             return
         state.note_approval(replace(oldest, status=ApprovalStatus.EXPIRED))
         cause = "cancelled, since nobody approved it within 24 hours"

@@ -13,11 +13,11 @@ from dibs.control.execution import advance_bookings, dependencies, interruptions
 from dibs.control.jobs import admission_checks, approvals, group_edits, reorder
 from dibs.control.jobs.admission_checks import Screening
 from dibs.control.jobs.approvals import ASKED_FOR
-from dibs.control.jobs.staging import Prepared, SliceReader, SliceWriter
+from dibs.control.jobs.staging import Overtaken, Prepared, SliceReader, SliceWriter
 from dibs.control.permissions import changeable
 from dibs.control.policy import approval_rules, budgets, share_bounds
 from dibs.control.state.bulk.changes import Underway, slices_of_ids
-from dibs.control.state.bulk.steps import Steps, at_once, is_large, map_in_steps
+from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
@@ -60,11 +60,16 @@ def prepare(
     revisions = list(compress(revisions, found))
     if not (jobs := list(filter(None, found))):
         raise WrongState("it has ended, and can only be retried")
-    changeable(caller, jobs[0])
+    # Even one job waits for a change to its sweep, since a rule may go by the whole sweep's size.
+    its_group = changeable(caller, jobs[0]).group_id
+    state.bulk.require_settled((), its_group)
+    was_waiting = jobs[0].status in _WAITING
     prepared = yield from _prepare(state, caller, jobs, revisions, edit, before, group_id)
 
     def commit(state: State, change_id: int) -> list[str]:
-        state.bulk.require_settled((job.id for job in jobs), group_id)
+        state.bulk.require_settled((job.id for job in jobs), its_group)
+        if not group_id and was_waiting and jobs[0].status not in _WAITING:
+            raise Overtaken(f"job {jobs[0].id}")
         for job, revision in zip(jobs, revisions, strict=True):
             if job.spec is not revision.spec or job.payload_digest != revision.payload_digest:
                 _refuse_if_edited(job, revision, group_id)
@@ -151,9 +156,11 @@ def _revise(
     slice_writer, first = SliceWriter(drafts), jobs[0]
 
     def commit(state: State, change_id: int) -> list[str]:
-        if is_large(len(jobs)):
-            _check_order(state, trials, edit)
-            admission_checks.confirm(state, first.user_id, screening)
+        # Turns may have passed even for one job, since its sweep's size is added up in steps.
+        _check_order(state, trials, edit)
+        admission_checks.confirm(state, first.user_id, screening)
+        if is_screened and first.group_id:
+            state.bulk.resizes[first.group_id] += 1
         if uncounted:
             state.changes.submissions.append((first.user_id, state.clock.wall(), uncounted))
         change = slice_writer.change(action, first.group_id, screening.added)
@@ -332,6 +339,8 @@ def _set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit:
         if caller.level is not Level.ADMIN:
             _check_extension(state, changed, need)
     job.spec = changed.spec
+    if job.group_id:
+        state.bulk.resizes[job.group_id] += 1
     state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
     assert spec.keeper_limit is not None
     state.retime_replicas(job, spec.keeper_limit)

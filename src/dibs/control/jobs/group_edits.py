@@ -54,9 +54,14 @@ def in_drafts(drafts: Sequence[JobDraft], group_edit: GroupEdit) -> Steps[Sequen
     return (yield from map_in_steps(drafts, edited)) if title or most else drafts
 
 
+def require_settled(state: StateView, group_id: str) -> None:
+    """Raises Unsettled while a change to the group, or to any of its jobs, is under way."""
+    state.bulk.require_settled(state.unfinished_ids(group_id), group_id)
+
+
 def check(state: StateView, group_id: str, group_edit: GroupEdit) -> Steps[CheckedGroupEdit]:
     """Refuses a title that would give some job a bad name."""
-    state.bulk.require_settled(state.unfinished_ids(group_id), group_id)
+    require_settled(state, group_id)
     checked = CheckedGroupEdit(group_id, group_edit, _newest_number(state, group_id))
     if group_edit == GroupEdit():
         return checked
@@ -77,7 +82,7 @@ def check(state: StateView, group_id: str, group_edit: GroupEdit) -> Steps[Check
 
 def confirm(state: StateView, checked: CheckedGroupEdit) -> None:
     """Refuses if the group has another change under way, or has grown since it was checked."""
-    state.bulk.require_settled(state.unfinished_ids(checked.group_id), checked.group_id)
+    require_settled(state, checked.group_id)
     if _newest_number(state, checked.group_id) != checked.newest_number:
         raise Overtaken(checked.group_id)
 

@@ -80,7 +80,7 @@ def _line_of(job: JobRecord) -> tuple[int, str, int]:
 
 
 def _check_comparable(job: JobRecord, other: JobRecord) -> None:
-    if other.status is not Status.PENDING:
+    if other.status is Status.BLOCKED:  # one that has started or ended meanwhile is passed over
         raise WrongState(f"job {other.id} is {other.status}, and has no place in line")
     if other.user_id != job.user_id:
         raise Invalid(f"job {other.id} is someone else's, and only one's own can be reordered")

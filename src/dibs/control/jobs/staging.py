@@ -128,10 +128,13 @@ class SliceReader:
         return replace(screened.spec, after=after) if after else screened.spec
 
     def outlook(self, screened: ScreenedJob) -> Outlook:
-        """Returns what the job is to await, as things stand now."""
+        """Returns what the job is to await as things stand now, and has its list stored."""
         state, underway, lists = self._state, self._underway, self._shared.dependencies
         outlook = underway.outlooks.get(case := (screened.after, screened.unmet))
         if outlook and (outlook.why_never or not outlook.is_stale):
+            if outlook.awaits_list:  # it is gone if all the earlier slices' jobs have been deleted
+                key = str(underway.change.group_id), outlook.awaits_list
+                state.changes.awaits_lists[key] = outlook.awaits
             return outlook
         if outlook:
             found = dependencies.evaluate(state, outlook.awaits)

@@ -13,7 +13,7 @@ from dibs.control.state.bulk.changes import Unsettled
 from dibs.control.state.bulk.steps import Steps, between_turns
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
-from dibs.model.bulk_changes import Slice
+from dibs.model.bulk_changes import AdmitEach, Slice
 from dibs.model.errors import Unavailable
 
 # The event loop has this long between two slices, for requests that take several of its rounds.
@@ -21,6 +21,7 @@ _BETWEEN_SLICES_SECONDS = 0.002
 # A failed commit has the whole state loaded again, so a slice is not tried again soon.
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 30.0
 _MOST_CHECKS = 3
+_EARLIER_CHANGE = "an earlier change to these jobs"
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ class CommandRunner:
                 result = await self._in_turn(noting)
                 break
             except Unsettled as refusal:
-                await self._await_end(refusal.change_id, "an earlier change to these jobs")
+                await self._await_end(refusal.change_id, _EARLIER_CHANGE)
         for change_id in begun:
             await self._await_end(change_id, "the change")
         return result
@@ -88,7 +89,7 @@ class CommandRunner:
                 paused: _Paused[T] = begun
                 return await self._make(paused.state, await between_turns(paused.steps))
             except Unsettled as refusal:
-                await self._await_end(refusal.change_id, "an earlier change to these jobs")
+                await self._await_end(refusal.change_id, _EARLIER_CHANGE)
             except Overtaken as refusal:
                 if (overtaken := overtaken + 1) < _MOST_CHECKS:
                     continue
@@ -97,6 +98,18 @@ class CommandRunner:
                         "the server's writes keep failing, and its log says why; try again"
                     ) from None
                 raise
+
+    async def await_settled(self, require: Callable[[StateView], None]) -> None:
+        """Returns once `require` no longer raises Unsettled. It takes no turn."""
+        while True:
+            try:
+                return require(self._state())
+            except Unsettled as refusal:
+                await self._await_end(refusal.change_id, _EARLIER_CHANGE)
+
+    async def await_admitted(self, is_meant: Callable[[AdmitEach], bool]) -> None:
+        """Returns once all the jobs of such submissions have been added."""
+        await self.await_settled(lambda state: state.bulk.require_admitted(is_meant))
 
     async def _make(self, checked_on: StateView, prepared: Prepared[T]) -> T:
         def on_same_state(command: Callable[[State], Any], state: State) -> Any:

@@ -55,6 +55,7 @@ class ControlLoop:
         self.counters = self._controller.counters
         commands = CommandRunner(self._in_turn, lambda: self.state)
         self.do, self.do_in_steps = commands.do, commands.do_in_steps
+        self.await_settled, self.await_admitted = commands.await_settled, commands.await_admitted
         self.after_turn.append(commands.follow)
 
     @property

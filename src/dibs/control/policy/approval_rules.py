@@ -107,8 +107,7 @@ def matches(
     """Returns for each job the strictest rule that it matches, if any, with the reason."""
     if not (rules := _rules_for(state, owner)):
         return [None] * len(jobs)
-    needs_sizes = any(rule.condition in _BY_SIZE for rule in rules)
-    sizes, unsized = (yield from _sizes(state, jobs if needs_sizes else [])), _Size()
+    sizes, unsized = (yield from _sizes(state, jobs if go_by_size(state, owner) else [])), _Size()
 
     def first_match(job: JobRecord) -> tuple[Rule, str] | None:
         for rule in rules:
@@ -118,6 +117,11 @@ def matches(
         return None
 
     return (yield from map_in_steps(jobs, first_match))
+
+
+def go_by_size(state: StateView, owner: User) -> bool:
+    """Whether some rule for the owner goes by what a job, or its whole sweep, can use."""
+    return any(rule.condition in _BY_SIZE for rule in _rules_for(state, owner))
 
 
 def daily_limit_grounds(

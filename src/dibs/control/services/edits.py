@@ -5,7 +5,7 @@ from functools import lru_cache
 from dibs.control.drafting import source_tree
 from dibs.control.drafting.spec import redraft, with_files_kept
 from dibs.control.drafting.sweeps import Redrafts, check_max_parallel, refuse_max_parallel
-from dibs.control.jobs import edits
+from dibs.control.jobs import edits, group_edits
 from dibs.control.jobs.actions import unfinished_of
 from dibs.control.jobs.edits import Revision, stated_in
 from dibs.control.jobs.lookup import id_to_follow
@@ -33,8 +33,7 @@ class Editing:
 
     async def edit(self, caller: User, target: JobRecord | GroupRef, edit: Edit) -> list[str]:
         """Edits a job, or a group's unfinished jobs, and returns warnings."""
-        if self._loop.state.bulk.underway:
-            await self._loop.do(lambda state: _require_settled(state, target))
+        await self._loop.await_settled(lambda state: _require_settled(state, target))
         state = self._loop.state
         if isinstance(target, GroupRef):
             jobs = unfinished_of(state, caller, target)
@@ -68,9 +67,9 @@ class Editing:
 
 def _require_settled(state: StateView, target: JobRecord | GroupRef) -> None:
     if isinstance(target, GroupRef):
-        state.bulk.require_settled(state.unfinished_ids(target.id), target.id)
+        group_edits.require_settled(state, target.id)
     else:
-        state.bulk.require_settled([target.id])
+        state.bulk.require_settled([target.id], target.group_id)
 
 
 def _check(target: JobRecord | GroupRef, edit: Edit) -> None:

@@ -7,7 +7,8 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from dibs.control.jobs import actions
+from dibs.control.jobs import actions, lookup, outcomes
+from dibs.control.jobs.outcomes import GroupResult, JobResult, Unreported
 from dibs.control.jobs.staging import Prepared
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.dashboard.gpu_history import GpuHistory
@@ -118,6 +119,17 @@ class Service:
     ) -> list[JobRecord]:
         jobs = await self.do(actions.cancel_all, caller, statuses, owner_id)
         return await self._after_stopping(jobs)
+
+    async def result_of(self, caller: User, name: str) -> JobResult | GroupResult:
+        """Returns how a job stands, or a group once all of its jobs have been added."""
+        its_id = self.ask(lookup.id_to_await, caller, name)
+        await self._loop.await_admitted(lambda admission: admission.group_id == its_id)
+        return await outcomes.result_of(self.queries.read, its_id)
+
+    async def unreported(self, caller: User) -> Unreported:
+        """Returns what `wait --all` is to await, once all the caller's jobs have been added."""
+        await self._loop.await_admitted(lambda admission: admission.user_id == caller.id)
+        return await self.ask(outcomes.unreported, caller, self.queries.read)
 
     def purgeable(self, statuses: frozenset[Status], older_than: float | None) -> JobFilter:
         """Returns the filter for the jobs, of any user, that a purge with these options means."""

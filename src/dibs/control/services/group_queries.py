@@ -44,9 +44,12 @@ class GroupQueries:
     async def wait(self, group: GroupRef, seconds: float) -> GroupRecord:
         """Returns the group once all of its jobs have ended, or when the time is up."""
         deadline = time.monotonic() + seconds
-        # Its newest job tends to end last, so the others' ends wake nobody.
-        while newest := next(reversed(self._loop.state.unfinished_ids(group.id)), None):
-            if not await self._queries.await_end(newest, deadline):
+        while not self._loop.state.has_ended(group.id):
+            # Its newest job tends to end last, so the others' ends wake nobody.
+            newest = next(reversed(self._loop.state.unfinished_ids(group.id)), None)
+            if newest is None:
+                await self._loop.await_admitted(lambda admission: admission.group_id == group.id)
+            elif not await self._queries.await_end(newest, deadline):
                 break
         if (found := await self.summary(group)).deleted == sum(found.counts.values()):
             raise NotFound(f"{group.id} was deleted")

@@ -285,6 +285,8 @@ class Submissions:
 
         async def drafts() -> list[JobDraft]:
             context = await self.context(owner, [options])
+            if group_id := sample.group_id:  # or a cancel under way would have only a part retried
+                await self._loop.await_settled(lambda s: group_edits.require_settled(s, group_id))
             return await self._queries.read(lambda reader: redraft(reader, context))
 
         return await self._admit(caller, owner, drafts, once, group_edit)
@@ -360,9 +362,7 @@ class Submissions:
         if admitted.more:
             # A repeated request can come while the first one's jobs are still being added.
             first = admitted.jobs[0].number
-            await self._loop.do(
-                lambda state: state.bulk.require_admitted(lambda each: each.first_number == first)
-            )
+            await self._loop.await_admitted(lambda each: each.first_number == first)
         return await between_turns(admission.with_all(self._loop.state, admitted))
 
 

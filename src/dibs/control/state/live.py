@@ -168,10 +168,7 @@ class State:
         )
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)
-        for underway in self.bulk.underway.values():
-            # The group's jobs do not all have the new limit yet.
-            if isinstance(action := underway.change.action, LimitEach):
-                self.set_max_parallel(str(underway.change.group_id), action.max_parallel)
+        self._resume_limit_changes()
         self.census = JobCensus(unfinished, self.store)
         for group_id in {kind.group_id for kind in self.census.kinds if kind.group_id}:
             if is_large(len(self.unfinished_ids(group_id))):
@@ -198,6 +195,16 @@ class State:
                     causes[job.id] = log_cause(job.id, "load", error)
         if causes:
             raise JobError(causes)
+
+    def _resume_limit_changes(self) -> None:
+        """Gives each group the `max_parallel` that only some of its jobs have been given so far."""
+        for underway in self.bulk.underway.values():
+            if isinstance(action := underway.change.action, LimitEach):
+                group_id = str(underway.change.group_id)
+                self.set_max_parallel(group_id, action.max_parallel)
+                for job in self.unfinished_in(group_id):
+                    if job.status is Status.PENDING and job.id not in underway.job_ids:
+                        self.reschedule(job)
 
     def now(self) -> float:
         """Returns the time on the steady clock, which no change of the wall clock moves."""

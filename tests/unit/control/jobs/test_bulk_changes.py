@@ -5,8 +5,19 @@ from contextlib import suppress
 
 import pytest
 
-from dibs.control.jobs import actions, admission, approvals, restore_holds, roll_forward
+from dibs.control.drafting.spec import redraft
+from dibs.control.jobs import (
+    actions,
+    admission,
+    approvals,
+    edits,
+    group_edits,
+    reorder,
+    restore_holds,
+    roll_forward,
+)
 from dibs.control.jobs.admission import Idempotency
+from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.staging import Overtaken, in_this_turn
 from dibs.control.loop import commands
 from dibs.control.notifications import templates
@@ -16,10 +27,11 @@ from dibs.control.state.bulk import steps
 from dibs.control.state.bulk.changes import Unsettled
 from dibs.control.state.bulk.steps import at_once
 from dibs.manifests.queues import read_manifests
+from dibs.model.approvals import EXPIRY_SECONDS
 from dibs.model.bulk_changes import hold_key
 from dibs.model.errors import DibsError, NoRoom, Rejected, WrongState
 from dibs.model.group import GroupRef
-from dibs.model.job import JobFilter
+from dibs.model.job import Dependency, JobFilter
 from dibs.model.notifications import Destination
 from dibs.model.submission import Edit, JobOptions, Submission
 from tests.support.rig import ALICE, BOB, Rig
@@ -446,3 +458,160 @@ def test_a_job_that_a_change_has_yet_to_reach_says_what_is_coming(rig, options, 
     assert during.code == "changing"
     assert during.message == f"it is about to be {word}, with many others"
     assert after is None if word == "cancelled" else after.code != "changing"
+
+
+def test_a_restart_amid_a_new_max_parallel_leaves_no_job_behind(rig):
+    holder, (group, ids) = rig.submit(), sweep(rig, max_parallel=1)
+    checked = at_once(group_edits.check(rig.state, group.id, GroupEdit(max_parallel=2)))
+    begin(rig, group_edits.change, checked)
+    rig.restart()
+    rig.finish_bulk_changes()
+    rig.end(holder)
+    for job_id in ids:
+        assert rig.statuses(job_id) == ["running"]
+        rig.end(job_id)
+
+
+@pytest.mark.parametrize("size", [2, SIZE])
+def test_a_sweep_can_be_rejected_though_its_budget_is_overdrawn(rig, size):
+    rig.submit(time_limit="2h")
+    group, ids = sweep(rig, array=f"1-{size}", requires_approval=True)
+    rig.run(budgets.set_budget, budgets.BudgetForm(user=ALICE.name, gpu_hours=1))
+    rig.run_in_steps(approvals.answer_group, group, False, None)
+    assert rig.statuses(*ids) == ["failed"] * size
+
+
+def test_no_request_expires_once_its_sweep_has_been_approved(rig):
+    rig.submit()
+    group, ids = sweep(rig, requires_approval=True)
+    approved = at_once(approvals.answer_group(rig.state, ALICE, group, True, None))
+    begin(rig, lambda state, _: in_this_turn(state, approved))
+    rig.wait(EXPIRY_SECONDS + 1)
+    assert rig.statuses(*ids) == ["pending"] * SIZE
+
+
+@pytest.mark.both_databases
+def test_a_purge_amid_a_submission_leaves_the_later_jobs_their_dependencies(rig):
+    followed = rig.submit()
+    added = begin_sweep(rig, after=[followed])
+    rig.controller.turn([lambda state: actions.purge(state, ALICE, added)])
+    rig.finish_bulk_changes()
+    rig.restart()
+    assert [(job.status, job.awaits) for job in stored(rig)[1:]] == [
+        ("pending", (Dependency(followed),))
+    ] * (SIZE - SLICE)
+
+
+def test_a_retry_of_a_sweep_that_is_being_cancelled_takes_all_of_it(rig):
+    rig.submit()
+    group, _ = sweep(rig, array="1-60")
+    begin(rig, actions.cancel_named, [group])
+    retries = served(
+        rig, lambda s: s.submissions.retry_group(ALICE, group, False, JobOptions(), None)
+    )
+    assert len(retries.result) == 60
+
+
+WAITS = {
+    "group": lambda service, group: service.groups.wait(group, 5),
+    "outcome": lambda service, group: service.result_of(ALICE, group.id),
+    "all": lambda service, _: service.unreported(ALICE),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_wait_covers_the_jobs_that_are_yet_to_be_added(rig, name):
+    failed = rig.submit()
+    rig.end(failed, exit_code=1)
+    first, *_ = begin_sweep(rig, array="1-60", after=[failed])
+    found = served(rig, lambda service: WAITS[name](service, GroupRef(first.group_id, first)))
+    assert (len(found.job_ids) - 1 if name == "all" else found.counts["cancelled"]) == 60
+
+
+def check_edit(rig, job_ids, group_id=None, **options):
+    """Returns an edit that has been checked, and is yet to be committed."""
+    edit, made = Edit(**options), []
+    for job in map(rig.state.jobs.get, job_ids):
+        draft = redraft(job.spec, rig.state.payload(job), edit, rig.context(edit))
+        made.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
+    return at_once(edits.prepare(rig.state, ALICE, made, edit, None, group_id))
+
+
+def commit(rig, checked):
+    return rig.do(lambda state: in_this_turn(state, checked))
+
+
+@pytest.fixture
+def size_rule(rig):
+    """A sweep may grow by five hours without approval."""
+    rig.submit()
+    form = approval_rules.RuleForm(condition="gpu_hours_exceed", threshold=SIZE + 5)
+    rig.run(approval_rules.add_rule, form)
+
+
+@pytest.mark.usefixtures("size_rule")
+def test_edits_that_are_checked_at_once_do_not_take_a_sweep_past_a_rule_on_its_size(rig):
+    _, ids = sweep(rig)
+    first, second = (check_edit(rig, [job_id], time_limit="5h") for job_id in ids[:2])
+    commit(rig, first)
+    with pytest.raises(Overtaken, match="size"):
+        commit(rig, second)
+    commit(rig, check_edit(rig, ids[1:2], time_limit="5h"))
+    assert rig.statuses(*ids[:2]) == ["pending", "blocked"]
+
+
+@pytest.mark.usefixtures("size_rule")
+def test_an_edit_is_not_judged_by_the_part_of_its_sweep_that_has_been_added(rig):
+    first, *_ = begin_sweep(rig)
+    with pytest.raises(Unsettled):
+        check_edit(rig, [first.id], time_limit="8h")
+    served(rig, lambda service: service.editing.edit(ALICE, first, Edit(time_limit="8h")))
+    assert rig.statuses(first.id) == ["blocked"]
+
+
+def test_an_edit_of_one_job_does_not_get_room_that_was_taken_while_it_was_checked(rig):
+    rig.submit(BOB)
+    rig.run(budgets.set_budget, budgets.BudgetForm(user=ALICE.name, gpu_hours=SIZE + 5))
+    checked = check_edit(rig, sweep(rig)[1][:1], time_limit="5h")
+    rig.submit(time_limit="4h")
+    with pytest.raises(Overtaken, match="budget"):
+        commit(rig, checked)
+
+
+def test_an_edit_of_one_job_is_not_lost_if_the_job_starts_while_it_is_checked(rig):
+    holder, (_, ids) = rig.submit(), sweep(rig)
+    checked = check_edit(rig, ids[:1], time_limit="5h")
+    rig.end(holder)
+    with pytest.raises(Overtaken, match=ids[0]):
+        commit(rig, checked)
+
+
+def test_no_circle_is_closed_through_a_job_whose_edit_is_still_to_come(rig):
+    rig.submit()
+    single, (group, ids) = rig.submit(), sweep(rig)
+    checked = check_edit(rig, ids, group.id, after=[single])
+    begin(rig, lambda state, _: in_this_turn(state, checked))
+    with pytest.raises(Unsettled):
+        check_edit(rig, [single], after=ids[-1:])
+    rig.finish_bulk_changes()
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        check_edit(rig, [single], after=ids[-1:])
+
+
+def test_a_sweep_is_refused_plainly_if_its_queue_is_deleted_between_two_steps(rig):
+    rig.run(apply.apply, read_manifests('{"kind": "Queue", "metadata": {"name": "b"}}', "b"), False)
+    drafts = rig.drafts(**SWEEP, queue="b")
+    checking = admission.prepare(rig.state, ALICE, drafts, None)
+    for _ in range(2 * (SIZE // SLICE) + 1):  # into the third pass, which checks the queue
+        next(checking)
+    rig.run(apply.delete, "b")
+    with pytest.raises(Rejected, match="no queue"):
+        commit(rig, at_once(checking))
+
+
+def test_a_sweep_can_be_moved_though_one_of_its_jobs_starts_while_that_is_checked(rig):
+    holder, single, (_, ids) = rig.submit(), rig.submit(time_limit="1h", hold=True), sweep(rig)
+    movers = [rig.state.jobs[each] for each in ids]
+    rig.end(holder)
+    rig.run_in_steps(reorder.prepare, movers, single)
+    assert list(rig.state.scheduler.waiting) == [*ids[1:], single]

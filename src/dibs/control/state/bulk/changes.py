@@ -1,6 +1,6 @@
 """The bulk changes that are committed, and whose slices are yet to be applied."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -98,6 +98,8 @@ class BulkChanges:
         self._last_advanced = 0
         # By group: the newest event that asks for approval, which is told when the change is done.
         self.untold: dict[str, tuple[JobRecord, Event]] = {}
+        # By group: how often an edit or a retry has changed what its jobs can use in all.
+        self.resizes: Counter[str] = Counter()
 
     def attach(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -252,13 +254,13 @@ class BulkChanges:
         own = (a.first_number + done for _, a, done in self._admissions() if a.user_id == user_id)
         return min(own, default=None)
 
-    def restating_dependencies(self) -> list[Collection[str]]:
-        """Returns the sets of jobs whose dependencies an edit is about to replace."""
-        return [
-            each.job_ids
+    def restating_dependencies(self) -> dict[int, set[str]]:
+        """Returns the jobs whose dependencies an edit is about to replace, by its change."""
+        return {
+            each.id: each.job_ids
             for each in self.underway.values()
             if isinstance(action := each.change.action, EditEach) and action.states_dependencies
-        ]
+        }
 
     def queues(self) -> set[str]:
         """Returns the queues that jobs are about to be put in."""
