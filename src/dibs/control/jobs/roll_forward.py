@@ -23,17 +23,24 @@ from dibs.model.states import Status
 
 
 def advance(state: State) -> NoRoom | None:
-    """Takes a step. On a full disk it returns the error, since raising it would drop the state."""
+    """Applies one slice. A full disk holds up only submissions.
+
+    If those are all that is left, it returns the error, since raising it would drop the state.
+    """
     state.bulk.discard_some()
-    if underway := state.bulk.next_due():
+    no_room = None
+    for _ in range(len(state.bulk.underway)):
+        underway = state.bulk.next_due()
         try:
             if underway.is_admission:
                 state.store.database.require_room()
         except NoRoom as error:
-            return error
+            no_room = error
+            continue
         with state.bulk.next_slice(underway) as part:
             restore_holds.follow_change(state, underway, _apply_slice(state, underway, part))
-    return None
+        return None
+    return no_room
 
 
 def _apply_slice(state: State, underway: Underway, part: bulk.Slice) -> list[str]:

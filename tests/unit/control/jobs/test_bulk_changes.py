@@ -615,3 +615,17 @@ def test_a_sweep_can_be_moved_though_one_of_its_jobs_starts_while_that_is_checke
     rig.end(holder)
     rig.run_in_steps(reorder.prepare, movers, single)
     assert list(rig.state.scheduler.waiting) == [*ids[1:], single]
+
+
+def test_on_a_full_disk_a_cancel_goes_on_past_a_submission_that_cannot(rig, monkeypatch):
+    def require_room():
+        raise NoRoom("the disk is full")
+
+    rig.submit()
+    group, ids = sweep(rig)
+    begin_sweep(rig)
+    begin(rig, actions.cancel_named, [group])
+    monkeypatch.setattr(rig.store.database, "require_room", require_room)
+    results = [rig.controller.turn([roll_forward.advance])[0] for _ in range(4)]
+    assert [isinstance(each, NoRoom) for each in results] == [False, False, False, True]
+    assert rig.statuses(*ids) == ["cancelled"] * SIZE

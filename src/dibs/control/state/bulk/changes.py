@@ -172,11 +172,11 @@ class BulkChanges:
 
     # Applying it
 
-    def next_due(self) -> Underway | None:
-        """Returns the change whose turn it is."""
+    def next_due(self) -> Underway:
+        """Returns the change whose turn it is, of which there must be one."""
         later = (each for each in self.underway.values() if each.id > self._last_advanced)
-        if due := next(later, None) or next(iter(self.underway.values()), None):
-            self._last_advanced = due.id
+        due = next(later, None) or next(iter(self.underway.values()))
+        self._last_advanced = due.id
         return due
 
     @contextmanager
