@@ -37,6 +37,7 @@ async def list_briefs(
     ended_since: FromQuery[float | None] = None,
     details: FromQuery[bool] = False,
     after: FromQuery[int] = 0,
+    whole: FromQuery[bool] = False,
 ) -> Briefs:
     if sum(len(values or ()) for values in (number, user, name)) > _MOST_VALUES:
         raise TooLarge(f"give at most {_MOST_VALUES:,} numbers, users and names at a time")
@@ -48,6 +49,8 @@ async def list_briefs(
         ended_since=ended_since,
         after=min(max(after, 0), 2**62),
     )
+    if whole:
+        await request.do(selections.require_all_added, selection)
     await request.queries.nudge_forecast()
     jobs, within = await request.ask(
         selections.unfinished_in, request.queries, selection, _PAGE_ROWS

@@ -9,6 +9,7 @@ from dibs.control.permissions import may_see, visibility_scope
 from dibs.control.policy.redaction import Redactor, find_even_deleted
 from dibs.control.services.pacing import filter_paced
 from dibs.control.services.queries import Queries
+from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.job import GROUP_PREFIX, JobRecord
 from dibs.model.job_numbers import Numbered
@@ -27,6 +28,17 @@ def ids_of_users(
     is_restricted = visibility_scope(caller, state.settings) is not None
     unknown = [] if is_restricted else [name for name in names if name not in ids]
     return frozenset(ids.get(name, 0) for name in names), unknown
+
+
+def require_all_added(state: State, _: User, selection: JobSelection) -> None:
+    """Has the command wait while a submission is adding jobs that the selection may take."""
+    groups = {each.number for each in selection.numbers}
+    state.bulk.require_admitted(
+        lambda admission: (
+            (not groups or admission.group_number in groups)
+            and (not selection.user_ids or admission.user_id in selection.user_ids)
+        )
+    )
 
 
 async def unfinished_in(

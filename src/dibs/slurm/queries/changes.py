@@ -65,12 +65,12 @@ def _meant(
         named = (
             takes_names
             and word
-            and fetching.fetch(connection, mine=True, names=[os_to_wire(word)]).jobs
+            and fetching.fetch(connection, mine=True, names=[os_to_wire(word)], whole=True).jobs
         )
         return named or [], None
     if wanted.step:
         return [], None
-    jobs = fetching.fetch(connection, [wanted], ended_since=0, details=True).jobs
+    jobs = fetching.fetch(connection, [wanted], ended_since=0, details=True, whole=True).jobs
     is_group = jobs and wanted.indices is None and jobs[0].brief["number"] != wanted.number
     return jobs, f"/api/v1/groups/{Numbered(wanted.number).exact}" if is_group else None
 

@@ -88,15 +88,18 @@ def fetch(
     names: Sequence[str] = (),
     ended_since: float | None = None,
     details: bool = False,
+    whole: bool = False,
 ) -> FetchedJobs:
     """Returns the unfinished jobs, and those ended since a time. A retry stands in for its job.
 
     The account that runs this stands for its dibs user, so that `-u $USER` works under any name.
+    `whole` waits for an array that is still being added, so that a change misses none of its jobs.
     """
     logins = [_login_of(user) for user in users]
     own = _login_of(str(os.getuid()))
     query: dict[str, object] = {"user": [each for each in logins if each != own], "name": names}
     query |= {"mine": mine or own in logins, "ended_since": ended_since, "details": details}
+    query["whole"] = whole
     numbers = list(dict.fromkeys(each.asked for each in ids))
     briefs: dict[int, Brief] = {}
     unknown: list[str] = []

@@ -71,6 +71,7 @@ class _Cancelling:
             mine,
             arguments.every("name"),
             details=arguments.has("account", "qos"),
+            whole=True,
         )
         if found.unknown_users:
             raise Invalid(f"Invalid user name: {found.unknown_users[0]}")
