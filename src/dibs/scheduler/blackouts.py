@@ -233,8 +233,9 @@ def too_late_from(job: SchedJob, blackout: Blackout) -> float:
 
     One without a time limit needs only its grace, since it can be stopped and queued again.
     """
-    runtime = 0.0 if job.time_limit is None and job.preemptible else job.max_runtime
-    last_start = blackout.starts - (runtime + job.least_grace)
+    if job.time_limit is None and job.preemptible:
+        return blackout.starts - job.least_grace  # at which it would be stopped at once
+    last_start = blackout.starts - (job.max_runtime + job.least_grace)
     return min(math.nextafter(last_start, math.inf), blackout.starts)
 
 

@@ -75,7 +75,8 @@ def dispatch(state: State) -> list[str]:
     budget_time_limits.review(state)
     interruptions.review(state)
     eviction_notices.review(state)
-    return started
+    # Followers are dealt with in the commit that ends their job, since no restart would do it.
+    return started + dispatch(state) if state.prerequisites.newly_ended else started
 
 
 def cloud_launch(state: StateView, job: JobRecord, attempt: Attempt) -> CloudLaunch:

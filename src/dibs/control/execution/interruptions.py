@@ -117,6 +117,9 @@ def _review_job(state: State, job: JobRecord, starts: list[StartReplica]) -> Non
         ends = attempt.started_steady + (job.spec.time_limit or 0)
         found = None if ends <= found.at + LATE_SECONDS else found  # its own time is up just then
     if found and found.at <= state.now():
+        if starts:  # the server may die between the start and the stop
+            _plan_stop(state, job, PlannedStop(found.blackout.what, _KEEPER_DELAY_SECONDS), starts)
+            _pass_to_launches(state, job, found, starts)
         _stop(state, job, found)
         return
     if found:

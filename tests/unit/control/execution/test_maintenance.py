@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.control.jobs import actions
+from dibs.control.execution import interruptions
+from dibs.control.jobs import actions, admission
 from dibs.control.nodes import drains, node_status
 from dibs.control.nodes.drains import NewDrain, Resumption
 from dibs.model.backend_messages import Ending
@@ -267,3 +268,32 @@ def test_only_a_job_that_lasts_sends_a_message_about_a_distant_window(rig):
     assert (len(story(rig, job, "stop_planned")), story(rig, job, "warning")) == (1, [])
     sleep(rig, 700)
     assert (len(story(rig, job, "stop_planned")), len(story(rig, job, "warning"))) == (1, 1)
+
+
+def test_a_job_does_not_start_at_the_very_moment_at_which_it_would_be_stopped(rig):
+    drain(rig, at="+10m", duration="5m")
+    rig.wait(539)
+    assert rig.statuses(rig.submit(grace=60)) == ["pending"]
+
+
+def test_a_job_that_is_stopped_in_the_turn_of_its_start_has_that_stop_in_its_launch(
+    rig, monkeypatch
+):
+    def review(state, review=interruptions.review):
+        rig.clock.advance(1)
+        review(state)
+
+    drain(rig, at="+10m", duration="5m")
+    rig.wait(538.5)
+    monkeypatch.setattr(interruptions, "review", review)
+    job = rig.submit(grace=60)
+    assert rig.backend.stops == [job]
+    assert rig.backend.launches[job].options.time_limit == 0.5
+
+
+def test_the_follower_of_a_booking_that_misses_its_time_is_freed_in_the_same_commit(rig):
+    drafts = rig.drafts(booking=True, gpus=1, at="+10m", time_limit="1m")
+    booking = rig.run(admission.admit, drafts, None).jobs[0].id
+    follower = rig.submit(gpus=0, after_any=[booking])
+    rig.wait(HOUR)
+    assert rig.statuses(booking, follower) == ["failed", "running"]
