@@ -394,6 +394,16 @@ def test_an_answer_goes_when_a_field_changes(lab, new_tab):
     expect(answer).to_be_empty()
 
 
+def test_a_dialog_says_that_a_slow_change_is_under_way(lab, new_tab):
+    page, under_way = new_tab(lab.admin).go(f"jobs/{lab.submit('true', hold=True)}"), []
+    page.route("**/api/v1/cancel", lambda route: under_way.append(route))
+    page.get_by_role("button", name="Cancel").click()
+    press(page, "Yes, cancel")
+    expect(page.get_by_role("dialog")).to_contain_text("Closing the dialog does not stop it")
+    under_way[0].continue_()
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
 def test_what_is_made_again_after_a_lost_reply_is_made_once(lab, new_tab):
     def twice(path, opener, action, **typed):
         lose_next_reply(page, f"/api/v1/{path}")

@@ -168,6 +168,8 @@ def question_about(state: StateView, job: JobRecord) -> Question | None:
     demands = [request.demand or Demand.of(state.jobs[request.job_id].spec) for request in requests]
     hours, usd = total_of(demands)
     summary = describe_demands(demands)
+    if job.group_id and (more := state.bulk.still_to_add(job.group_id)):
+        summary += f", and {more:,} more still being added"  # an approval will take those too
     return Question(newest.id, reference, len(demands), hours, usd, summary, change)
 
 

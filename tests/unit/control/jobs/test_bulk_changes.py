@@ -629,3 +629,13 @@ def test_on_a_full_disk_a_cancel_goes_on_past_a_submission_that_cannot(rig, monk
     results = [rig.controller.turn([roll_forward.advance])[0] for _ in range(4)]
     assert [isinstance(each, NoRoom) for each in results] == [False, False, False, True]
     assert rig.statuses(*ids) == ["cancelled"] * SIZE
+
+
+def test_an_approver_is_told_of_the_jobs_that_are_yet_to_be_added(rig):
+    first, *_ = begin_sweep(rig, requires_approval=True)
+    asked = approvals.question_about(rig.state, first)
+    assert asked.jobs < SIZE
+    assert asked.summary.endswith(f", and {SIZE - asked.jobs} more still being added")
+    rig.finish_bulk_changes()
+    asked = approvals.question_about(rig.state, first)
+    assert (asked.jobs, "more" in asked.summary) == (SIZE, False)

@@ -249,6 +249,14 @@ class BulkChanges:
         """Whether jobs are yet to be added to the group."""
         return any(action.group_id == group_id for _, action, _ in self._admissions())
 
+    def still_to_add(self, group_id: str) -> int:
+        """Returns how many jobs are yet to be added to the group."""
+        return sum(
+            self.underway[change_id].change.size - done
+            for change_id, action, done in self._admissions()
+            if action.group_id == group_id
+        )
+
     def first_number_to_come(self, user_id: int) -> int | None:
         """Returns the lowest number of a user's jobs that are yet to be added."""
         own = (a.first_number + done for _, a, done in self._admissions() if a.user_id == user_id)

@@ -6,6 +6,9 @@ import { copyField } from "./copy.js";
 import { announce, toast } from "./toast.js";
 import { aboutForm, worded } from "./wording.js";
 
+// A change to a large sweep takes seconds, in which "Go back" would seem to call it off.
+const PATIENCE_MS = 1000;
+
 /** `options` makes it a choice, `lines` a text area, and `type: "checkbox"` a switch. */
 export function field(name, label, { hint, options, lines, wide, ...props } = {}) {
   const id = `field-${name}`;
@@ -75,10 +78,16 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
   let [busy, outcome, typedIn] = [false, null, false];
   let [agreed, isAnswer, edits] = [null, false, 0];
 
+  function sayUnderWay() {
+    [outcome, isAnswer] = [h("p.note", "This is under way. Closing the dialog does not stop it."), false];
+    draw();
+  }
+
   async function run(step) {
     if (busy) return;
     busy = true;
     draw();
+    const patience = step === submit && setTimeout(sayUnderWay, PATIENCE_MS);
     try {
       const [asked, answer] = [edits, await step(valuesOf(element.firstChild), agreed)];
       [outcome, agreed, isAnswer] = [answer?.content ?? answer, answer?.pin, true];
@@ -87,6 +96,7 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
       [outcome, agreed, isAnswer] = [refusal(element.firstChild, error.message), null, false];
       if (!element.open) toast(`${title.replace(/\?$/, "")}: ${error.message}`, { failed: true });
     }
+    clearTimeout(patience);
     busy = false;
     draw();
     if (!outcome) element.close();
