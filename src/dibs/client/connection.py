@@ -271,22 +271,26 @@ class Connection:
         if not self._remarks_on_silence:
             yield
             return
-        endpoint, is_over = self.endpoint, threading.Event()
+        endpoint, is_over, speaking = self.endpoint, threading.Event(), threading.Lock()
 
         def watch() -> None:
             if is_over.wait(float(str(expected_seconds)) + _SILENCE_SECONDS):
                 return
             answered = threading.Event()
             threading.Thread(target=_probe, args=(endpoint, answered), daemon=True).start()
-            if not (answered.wait(_PROBE_SECONDS) or is_over.is_set()):
-                self._remarks_on_silence = False
-                self._say(f"waiting for the server at {endpoint.url}, which does not answer")
+            if answered.wait(_PROBE_SECONDS):
+                return
+            with speaking:
+                if not is_over.is_set():
+                    self._remarks_on_silence = False
+                    self._say(f"waiting for the server at {endpoint.url}, which does not answer")
 
         threading.Thread(target=watch, daemon=True).start()
         try:
             yield
         finally:
-            is_over.set()
+            with speaking:  # Python aborts if it exits while a daemon thread is printing
+                is_over.set()
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
