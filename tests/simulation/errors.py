@@ -39,6 +39,7 @@ from dibs.model.backend_messages import (
     NodeChanged,
     SuccessorsWanted,
 )
+from dibs.model.job import JobRecord
 
 IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT = (
     f"error in {work}" for work in ("a launch", "a report", "an effect")
@@ -79,7 +80,7 @@ class Errors:
         self.is_in_request = False  # whose error is its own answer, and fails no job
         self._bugs = []  # each a job's id or a report, a function, and whether it raises afterwards
 
-    def maybe_raise(self, function, afterwards):
+    def maybe_raise(self, function, args, afterwards):
         kind, subject = self.work
         bug = (subject if kind == IN_A_REPORT else subject.id, function, afterwards)
         if bug not in self._bugs:
@@ -94,7 +95,9 @@ class Errors:
             self._raise([], function.__qualname__)
         else:
             worker = next(each for each in self._world.workers if each.id == subject.worker_id)
-            self._raise(self._world.judge.jobs_ever_on(worker), function.__qualname__)
+            # A worker that joins has the waiting jobs rescheduled that may now run on it.
+            given = [each.id for each in args if isinstance(each, JobRecord)]
+            self._raise(given + self._world.judge.jobs_ever_on(worker), function.__qualname__)
 
     def maybe_raise_in_effect(self, ref, where):
         if self._world.strikes(IN_AN_EFFECT):
@@ -144,9 +147,9 @@ def _fallible(function):
         outer = errors.work
         errors.work = outer or (kind, args[1])
         try:
-            errors.maybe_raise(function, afterwards=False)
+            errors.maybe_raise(function, args, afterwards=False)
             result = function(*args, **kwargs)
-            errors.maybe_raise(function, afterwards=True)
+            errors.maybe_raise(function, args, afterwards=True)
             return result
         finally:
             errors.work = outer

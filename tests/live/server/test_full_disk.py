@@ -22,6 +22,7 @@ from tests.support.fakes.replicate import the_prediction
 from tests.support.lab import AS_DAEMON, Lab, eventually, is_alive, read_pid
 from tests.support.programs.predictor import CLOUD_CONFIG
 from tests.support.rig import ALICE, Rig
+from tests.support.sql import sql
 from tests.support.team import team_lab
 from tests.support.workers import Worker, join
 
@@ -265,3 +266,18 @@ def test_an_ordinary_account_keeps_its_logs_and_can_clear_a_disk_that_root_has_f
             assert owner.wait(long)["status"] == "cancelled"
         finally:
             lab.dibs("server", "stop", program=AS_DAEMON)
+
+
+def test_the_write_ahead_log_is_used_again_though_a_sweep_has_grown_the_database(tmp_path, needs):
+    needs(os.geteuid() == 0, "root, to mount a small disk")
+    with small_disk_at(tmp_path / "disk", "32m") as disk:
+        rig = Rig(disk, cancel_settle_seconds=0)
+        _, ids = rig.sweep(array="1-1500", hold=True)
+        os.unlink(f"{rig.db}.reserve")  # as if a job had taken each part that it gave up
+        fill(disk)
+        assert rig.store.database.scrub()  # which begins with a checkpoint
+        rig.run(actions.cancel_named, ids[:1])
+        rig.restart()
+        assert rig.statuses(*ids[:2]) == ["cancelled", "pending"]
+        assert sql(rig.db, "PRAGMA integrity_check") == [("ok",)]
+        rig.store.close()

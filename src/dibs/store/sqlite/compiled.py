@@ -28,6 +28,8 @@ class Direct:
         assert self._pooled.driver_connection is not None
         self._driver: sqlite3.Connection = self._pooled.driver_connection
         self._driver.execute(f"PRAGMA cache_size=-{_CACHE_KIB}")
+        ((page_bytes,),) = self._driver.execute("PRAGMA page_size")
+        self._page_bytes = int(page_bytes)
         self._using = threading.Lock()
         self._compiled: dict[tuple[object, ...], tuple[str, Callable[[Row], Any]]] = {}
 
@@ -53,6 +55,11 @@ class Direct:
             found = self._driver.execute(sql, values_of(parameters)).fetchall()
         return found[0][0] if found else None
 
+    def size_in_bytes(self) -> int:
+        """Returns the database's size as it is about to be committed. Call it in `transaction`."""
+        ((pages,),) = self._driver.execute("PRAGMA page_count")
+        return int(pages) * self._page_bytes
+
     def keep_spare_pages(self) -> None:
         """Has the database's file hold some free pages, if the disk has room for them.
 
@@ -61,7 +68,7 @@ class Direct:
         with suppress(sqlite3.Error), self.transaction():
             ((free,),) = self._driver.execute("PRAGMA freelist_count")
             if free < _SPARE_PAGES // 2:
-                size = f"{_SPARE_PAGES} * (SELECT page_size FROM pragma_page_size)"
+                size = _SPARE_PAGES * self._page_bytes
                 self._driver.execute(f"INSERT INTO meta VALUES ('spare', zeroblob({size}))")
                 self._driver.execute("DELETE FROM meta WHERE key = 'spare'")
 

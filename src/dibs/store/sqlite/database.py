@@ -1,9 +1,12 @@
 """A SQLite file as the store's database. A lock beside the file keeps other servers off it."""
 
+import errno
 import logging
+import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from io import FileIO
 from typing import Any
 
 from sqlalchemy import Connection, Engine, Select
@@ -28,12 +31,18 @@ class DiskFull(Invalid):
     """The database cannot be opened until its disk has room."""
 
 
+# On a full disk this much may be added all the same, for which a checkpoint draws on the reserve.
+_MOST_UNBACKED_BYTES = 128 * 1024
+
+
 class SqliteDatabase(Database):
     def __init__(self, path: str) -> None:
         self._has_rewound = False  # whether the log was rewound for the write being retried
         try:
             self._reserve = DiskReserve(path)
             self._engine, self._direct = self._open(path)
+            # It stays open as long as SQLite's own, whose locks any close of the file would drop.
+            self._file = FileIO(path, "r+")
             self._reserve.widen_wal()
         except (DBAPIError, OSError, sqlite3.Error) as error:
             what = f"cannot open the database {path}"
@@ -65,8 +74,25 @@ class SqliteDatabase(Database):
     def writing(self) -> Iterator[Direct]:
         with _reporting("write to"), self._direct.transaction():
             yield self._direct
+            self._back_growth()
         self._has_rewound = False
         self._reserve.refill()
+
+    def _back_growth(self) -> None:
+        """Takes the room for what a transaction has added, or refuses it if that is much.
+
+        Otherwise the file would grow only at a checkpoint. If that then met a full disk, the
+        write-ahead log could not be used again, and not even a cancel could be stored.
+        """
+        size = os.fstat(self._file.fileno()).st_size
+        if (growth := self._direct.size_in_bytes() - size) > 0:
+            try:
+                os.posix_fallocate(self._file.fileno(), size, growth)
+            except OSError as error:
+                if growth <= _MOST_UNBACKED_BYTES:
+                    return
+                kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unavailable
+                raise kind(f"cannot write to the database: {error.strerror}") from None
 
     def require_room(self) -> None:
         if self._reserve.disk_is_full:
@@ -102,6 +128,7 @@ class SqliteDatabase(Database):
     def close(self) -> None:
         self._direct.close()
         self._engine.dispose()
+        self._file.close()
 
 
 def _open_migrated(path: str) -> Engine:

@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from enum import IntEnum
 
+from dibs.model.bulk_changes import Slice
 from dibs.model.transaction import Changes
 
 # Enough for a purge's portion of jobs. A small disk gives a sixteenth of itself.
@@ -26,7 +27,10 @@ def urgency_of(changes: Changes) -> Urgency:
         return Urgency.NEW_WORK
     clears = changes.deleted_jobs or any(entry.action == "job.cancel" for entry in changes.audit)
     stopped = any(event.kind == "cancelled" for _, event in changes.events)
-    return Urgency.CLEARING if clears or stopped else Urgency.ROUTINE
+    if clears or stopped:
+        return Urgency.CLEARING
+    is_staging = any(isinstance(part, Slice) and part.screened for part in changes.records.values())
+    return Urgency.NEW_WORK if is_staging else Urgency.ROUTINE
 
 
 class DiskReserve:
