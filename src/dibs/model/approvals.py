@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -26,11 +27,11 @@ class Demand(Struct, frozen=True, omit_defaults=True, gc=False):
     cloud_profile: str | None = None
     usd: float = 0.0
 
-    @classmethod
-    def of(cls, spec: JobSpec) -> "Demand":
+    @staticmethod
+    def of(spec: JobSpec) -> "Demand":
         profile = spec.cloud.profile if spec.cloud else None
         limit = spec.own_time_limit
-        return cls(spec.gpus, limit, spec.retries, spec.replicas, profile, spec.estimated_cost)
+        return _shared(spec.gpus, limit, spec.retries, spec.replicas, profile, spec.estimated_cost)
 
     @property
     def gpu_hours(self) -> float:
@@ -58,6 +59,10 @@ class Demand(Struct, frozen=True, omit_defaults=True, gc=False):
 
     def describe(self) -> str:
         return describe_demands([self])
+
+
+# The jobs of a sweep get one object, which is quick to compare with itself.
+_shared = lru_cache(maxsize=16, typed=True)(Demand)
 
 
 def total_of(demands: Sequence[Demand]) -> tuple[float, float]:

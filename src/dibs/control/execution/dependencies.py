@@ -177,7 +177,7 @@ def _give_up_all(state: State, dependency: Dependency, why_never: str) -> None:
     doomed = _dependents(state, dependency)
     for edited in state.bulk.restating_dependencies().values():
         doomed = [job for job in doomed if job.id not in edited]
-    for dependent in state.bulk.split(CancelEach(SYSTEM, _cause(why_never)), doomed):
+    for dependent in state.bulk.defer_if_large(CancelEach(SYSTEM, _cause(why_never)), doomed):
         with blaming(dependent.id):
             give_up(state, dependent, why_never)
 
@@ -205,7 +205,9 @@ def _mark_met(state: State, awaited: str, cause: str) -> None:
             state.changes.awaits_lists[str(first.group_id), first.awaits_list] = rest
             if rest:  # a line in each story for each end would make a product of the two
                 continue
-        for job in state.bulk.split(FreeEach(cause), sorted(alike, key=attrgetter("number"))):
+        for job in state.bulk.defer_if_large(
+            FreeEach(cause), sorted(alike, key=attrgetter("number"))
+        ):
             with blaming(job.id):
                 note_met(state, job, cause)
 

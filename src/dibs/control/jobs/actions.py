@@ -54,7 +54,7 @@ def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[Jo
         CancelEach(caller.name, cancelled_by(caller.name)),
         state.settings.cancel_settle_seconds,
     )
-    for job in (*running, *state.bulk.split(action, waiting)):
+    for job in (*running, *state.bulk.defer_if_large(action, waiting)):
         stopping = job.id if job.running_attempt else None
         cancel_one(state, job, action.actor, action.cause)
         state.cancel_pause.cancelled(job.user_id, stopping, state.now(), seconds)
@@ -135,9 +135,9 @@ def change_hold(state: State, actor: str, job: JobRecord, held: bool) -> None:
 
 
 def _set_held(state: State, caller: User, jobs: Sequence[JobRecord], held: bool) -> None:
-    state.bulk.require_settled([job.id for job in jobs])
+    state.bulk.require_settled(job.id for job in jobs)
     changed = [job for job in jobs if job.held != held]
-    for job in state.bulk.split(HoldEach(caller.name, held), changed):
+    for job in state.bulk.defer_if_large(HoldEach(caller.name, held), changed):
         change_hold(state, caller.name, job, held)
     _audit(state, caller, "hold" if held else "release", changed)
 
@@ -162,17 +162,21 @@ def set_group_priority(state: State, caller: User, group: GroupRef, priority: in
     jobs = state.unfinished_in(group.id)
     if not (waiting := [job for job in jobs if job.status is not Status.RUNNING]):
         raise WrongState(f"{group.id} has no waiting jobs")
-    now = state.bulk.split(PrioritiseEach(caller.name, priority), waiting)
-    change, *_ = [override_priority(state, caller.name, job, priority) for job in now]
+    change = _describe_override(waiting[0], priority)
+    for job in state.bulk.defer_if_large(PrioritiseEach(caller.name, priority), waiting):
+        override_priority(state, caller.name, job, priority)
     state.audit(caller, "job.priority", f"group {group.id}", f"of {group.member.user}, {change}")
 
 
 def override_priority(state: State, actor: str, job: JobRecord, priority: int | None) -> str:
     """Gives a job another priority, and describes the change. It checks nothing."""
-    before, job.priority_override = job.effective_priority, priority
-    change = f"from {before} to {job.effective_priority}"
+    change, job.priority_override = _describe_override(job, priority), priority
     state.update(job, "priority", actor, change)
     return change
+
+
+def _describe_override(job: JobRecord, priority: int | None) -> str:
+    return f"from {job.effective_priority} to {job.priority if priority is None else priority}"
 
 
 def delete(state: State, caller: User, job_id: str) -> JobRecord:

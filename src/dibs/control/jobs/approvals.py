@@ -156,9 +156,7 @@ def open_request(
 
 def question_about(state: StateView, job: JobRecord) -> Question | None:
     """Returns what is asked for this job or, if it is in a sweep, for all that sweep's jobs."""
-    jobs = state.unfinished_in(job.group_id) if job.group_id else [state.jobs.get(job.id, job)]
-    ids = sorted(filter(None, map(attrgetter("approval_id"), jobs)))
-    if not (requests := list(filter(None, map(state.approvals.get, ids)))):
+    if not (requests := _open_requests(state, job)):
         return None
     newest = requests[-1]
     reference = job.group_id or str(newest.id)
@@ -171,6 +169,16 @@ def question_about(state: StateView, job: JobRecord) -> Question | None:
     if job.group_id and (more := state.bulk.still_to_add(job.group_id)):
         summary += f", and {more:,} more still being added"  # an approval will take those too
     return Question(newest.id, reference, len(demands), hours, usd, summary, change)
+
+
+def _open_requests(state: StateView, job: JobRecord) -> list[Approval]:
+    """Returns the open requests of a job or of its whole group, oldest first."""
+    if (group := job.group_id) and 4 * len(state.unfinished_ids(group)) > len(state.approvals):
+        # Going through all requests is four times as quick as looking up each job's.
+        return [request for request in state.approvals.values() if request.group_id == group]
+    jobs = state.unfinished_in(group) if group else [state.jobs.get(job.id, job)]
+    ids = sorted(job.approval_id for job in jobs if job.approval_id)
+    return list(filter(None, map(state.approvals.get, ids)))
 
 
 def why_blocked(reason: str, level: Level, asked: str, reference: str | None) -> Reason:

@@ -29,7 +29,7 @@ def release(state: State, caller: User) -> int:
             raise Unsettled(change_id)
     state.bulk.require_settled([job.id for job in jobs])
     jobs.sort(key=lambda job: job.number)
-    for job in state.bulk.split(HoldEach(caller.name, held=False), jobs):
+    for job in state.bulk.defer_if_large(HoldEach(caller.name, held=False), jobs):
         change_hold(state, caller.name, job, held=False)
     if jobs:
         state.audit(caller, "job.release", plural(len(jobs), "job"), "held since a restore")

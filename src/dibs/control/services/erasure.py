@@ -28,8 +28,7 @@ _UPGRADE_COPY_KEPT_DAYS = 7
 # are made at once, and any more at this pace.
 _SCRUBS_AT_ONCE, _BETWEEN_SCRUBS_SECONDS = 8, 0.25
 _AT_A_TIME = 2000
-# A message has its URL until it is sent, and a bulk change has its jobs' environments.
-_RECORDS_WITH_SECRETS = ("message", "destination", CHANGE_RECORD)
+_RECORDS_WITH_URLS = ("message", "destination")
 
 
 class Eraser:
@@ -86,7 +85,11 @@ class Eraser:
             if (job := changes.changed_jobs.get(number)) and job.spec.config:
                 self._remove_env_files(job)
         self._maybe_deleted.update(changes.edited_jobs.values())
-        has_secrets = any(kind in _RECORDS_WITH_SECRETS for kind, _ in changes.records)
+        # A message has its URL until it is sent, and a bulk change its jobs' environments.
+        has_secrets = any(
+            kind in _RECORDS_WITH_URLS or (kind == CHANGE_RECORD and record is None)
+            for (kind, _), record in changes.records.items()
+        )
         self._is_dirty |= has_secrets or bool(changes.deleted_jobs)
         if changes.deleted_jobs:
             oldest = min(job.queued_at for job in changes.deleted_jobs)

@@ -393,7 +393,9 @@ class State:
 
     def reschedule_all(self, jobs: list[JobRecord]) -> None:
         """Reschedules jobs. Of very many, the rest cannot start until later turns have done so."""
-        for job in self.bulk.split(RescheduleEach(), self.bulk.not_yet_due(RescheduleEach(), jobs)):
+        for job in self.bulk.defer_if_large(
+            RescheduleEach(), self.bulk.not_yet_due(RescheduleEach(), jobs)
+        ):
             with blaming(job.id):
                 self.reschedule(job)
 

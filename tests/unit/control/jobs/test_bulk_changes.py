@@ -73,7 +73,7 @@ def sweep(rig, **options):
 
 
 def begin(rig, use_case, *args):
-    """Commits a change, and applies no slice but the first."""
+    """Commits a change, and applies no slice that its commit does not."""
     (result,) = rig.controller.turn([lambda state: use_case(state, ALICE, *args)])
     if isinstance(result, Exception):
         raise result
@@ -409,7 +409,7 @@ def test_changes_take_turns_so_that_a_small_one_does_not_wait_for_a_large_one(ri
     (large, _), (small, ids) = sweep(rig, array="1-30"), sweep(rig, array=f"1-{2 * SLICE}")
     begin(rig, actions.set_group_held, large, True)
     begin(rig, actions.set_group_held, small, True)
-    for _ in range(2):
+    for _ in range(4):
         rig.controller.turn([roll_forward.advance])
     assert all(rig.job(each).held for each in ids)
     assert rig.state.bulk.underway
@@ -626,8 +626,8 @@ def test_on_a_full_disk_a_cancel_goes_on_past_a_submission_that_cannot(rig, monk
     begin_sweep(rig)
     begin(rig, actions.cancel_named, [group])
     monkeypatch.setattr(rig.store.database, "require_room", require_room)
-    results = [rig.controller.turn([roll_forward.advance])[0] for _ in range(4)]
-    assert [isinstance(each, NoRoom) for each in results] == [False, False, False, True]
+    results = [rig.controller.turn([roll_forward.advance])[0] for _ in range(5)]
+    assert [isinstance(each, NoRoom) for each in results] == [False] * 4 + [True]
     assert rig.statuses(*ids) == ["cancelled"] * SIZE
 
 

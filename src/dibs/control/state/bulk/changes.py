@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 
 from msgspec import Struct
 
@@ -112,16 +111,12 @@ class BulkChanges:
 
     # Making a change
 
-    def split(
-        self, action: BulkAction, jobs: Sequence[JobRecord], group_id: str | None = None
-    ) -> Sequence[JobRecord]:
-        """Returns the jobs for the caller to change now. If they are many, it stores the rest."""
+    def defer_if_large(self, action: BulkAction, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
+        """Returns the jobs for the caller to change now: all, or none once it has stored them."""
         if not is_large(len(jobs)):
             return jobs
-        now = next(slices_of(jobs))
-        rest = [job.id for job in islice(jobs, len(now), None)]
-        self.store(BulkChange(action, len(rest), group_id), rest)
-        return now
+        self.store(BulkChange(action, len(jobs)), [job.id for job in jobs])
+        return ()
 
     def not_yet_due(self, action: BulkAction, jobs: list[JobRecord]) -> list[JobRecord]:
         """Returns those of the jobs that no change is about to do just this to."""
