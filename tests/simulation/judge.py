@@ -54,7 +54,8 @@ class Job(NamedTuple):
         return request.get("gpus", 0) * request.get("gpu_fraction", 1000) / 1000
 
 
-_JOBS = f"""SELECT {", ".join(Job._fields[:-1])},
+_COLUMNS = ", ".join(Job._fields[:-1]).replace("priority", "COALESCE(priority_override, priority)")
+_JOBS = f"""SELECT {_COLUMNS},
     (SELECT body FROM dependency_lists AS l WHERE (l.group_id, l.name) = (j.group_id, j.after_list))
     FROM jobs AS j"""
 

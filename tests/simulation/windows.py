@@ -27,6 +27,7 @@ class WindowJudge:
         self._world, self._rows, self._seen = world, rows, seen
         self._windows = set()
         self._launched = {}  # by handle: when it was committed, and the windows of that time
+        self._replicas = {}  # all that have run, by handle
         self.threatened = set()  # the attempts that a window or a booking ever lay ahead of
 
     def committed(self, running, added):
@@ -38,6 +39,13 @@ class WindowJudge:
         for window in sorted(self._windows - before, key=lambda each: each.starts):
             self._world.fate.call_later(max(0, window.starts - wall), self._check_empty, window)
         booked = [each["cards"] for each in self._world.judge.records("set_aside").values()]
+        self._replicas |= running
+        attempts = {(each.job.id, each.attempt) for each in running.values()}
+        for each in self._replicas.values():  # a gang keeps the cards of a replica that has ended
+            ahead = (w for w in self._windows if w.ends > wall + _ROUNDING_SECONDS)
+            is_under = any(window.covers(each.node, each.gpus) for window in ahead)
+            if is_under and (each.job.id, each.attempt) in attempts:
+                self.threatened.add((each.job.id, each.attempt))
         for handle, replica in running.items():
             job, is_new = replica.job, handle in added and handle not in self._launched
             if is_new:
@@ -52,7 +60,6 @@ class WindowJudge:
                     replica.node, replica.gpus
                 ):
                     continue
-                self.threatened.add((job.id, replica.attempt))
                 if is_new and wall + (limit or 0) + grace > window.starts:
                     timeline.fail(f"{job.id} was started though it runs into a window")
                 ends = began - timeline.now + wall + (limit or math.inf)

@@ -173,7 +173,9 @@ class Scheduler:
                     state.leaving[job.id] = evicted_for
                 if evicted_for and change.is_claimed:
                     state.claimants.setdefault(evicted_for)
-            case messages.Claim(job_id, room):
+            case messages.Claim(job_id, room, is_first):
+                if is_first:
+                    state.claimants = {job_id: room} | state.claimants
                 state.claimants[job_id] = room
             case messages.RestoreReservation(job_id, nodes, wants_nodes):
                 state.reservations.restore(self._backlog.job(job_id), nodes, wants_nodes)

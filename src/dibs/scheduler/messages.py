@@ -166,6 +166,7 @@ class Claim(Struct, frozen=True):
 
     job_id: str
     placement: Placement | None
+    is_first: bool = False  # it goes before the other claimants, as a booking that is due does
 
 
 class RestoreReservation(Struct, frozen=True):

@@ -176,7 +176,7 @@ def _start(state: State, job: JobRecord, booked: SetAside) -> None:
         victim.attempts[-1].evicted_for = job.id
         what = state.closures.blackout_of_booking(booked).what
         interventions.stop(state, victim, Outcome.EVICTED, f"evicted for {what}")
-    state.scheduler.apply(messages.Claim(job.id, (slot_of(state, booked),)))
+    state.scheduler.apply(messages.Claim(job.id, (slot_of(state, booked),), is_first=True))
 
 
 def _trouble(state: StateView, booked: SetAside) -> str | None:
