@@ -7,7 +7,7 @@ from msgspec import Struct
 from dibs.api.call import Call
 from dibs.api.views.jobs import shown_attempt
 from dibs.control.execution import interruptions
-from dibs.control.jobs.admission import Preview
+from dibs.control.jobs.previews import Preview
 from dibs.control.nodes.node_status import describe_first
 from dibs.control.services.submissions import Submitted
 from dibs.model.job import JobRecord

@@ -22,10 +22,11 @@ from dibs.control.drafting.spec import (
     draft_submission,
 )
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission, admission_checks, group_edits
-from dibs.control.jobs.admission import Admitted, Idempotency, Preview
+from dibs.control.jobs import admission, admission_checks, group_edits, previews
+from dibs.control.jobs.admission import Admitted, Idempotency
 from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow, warn_of_references
+from dibs.control.jobs.previews import Preview
 from dibs.control.jobs.staging import Prepared
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
@@ -163,7 +164,7 @@ class Submissions:
         except DibsError as error:
             return [str(error)], []
         try:
-            at_once(admission.preview(self._loop.state, caller, drafts))
+            at_once(previews.preview(self._loop.state, caller, drafts))
         except DibsError as error:  # the config is sound, and this machine is too small for it
             return [], [*drafts[0].warnings, str(error)]
         return [], list(drafts[0].warnings)
@@ -310,7 +311,7 @@ class Submissions:
         if first.gpus_unstated and not first.spec.request.gpus and self._queries.has_gpus():
             warnings += ("the job gets no GPUs, since it asked for none; --gpus 1 asks for one",)
         if first.dry_run:
-            preview = await between_turns(admission.preview(self._loop.state, owner, drafts))
+            preview = await between_turns(previews.preview(self._loop.state, owner, drafts))
             return Submitted(preview, warnings + preview.warnings)
         if first.group_id:
             admitted = await self._rejoin(caller, owner, drafts, once, group_edit or GroupEdit())

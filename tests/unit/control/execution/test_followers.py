@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.control.execution.dependencies import KEEP_SECONDS
-from dibs.control.jobs import actions, admission
+from dibs.control.jobs import actions, previews
 from dibs.control.queues import apply
 from dibs.control.state.bulk.steps import at_once
 from dibs.manifests.queues import read_manifests
@@ -122,7 +122,7 @@ def test_sweeps_are_steps_too_and_a_dry_run_knows(tmp_path):
         rig.end(job)
     drafts = rig.drafts(command=["true"], gpus=1, queue="other")
     assert (
-        at_once(admission.preview(rig.state, rig.state.directory.owner, drafts)).reason.code
+        at_once(previews.preview(rig.state, rig.state.directory.owner, drafts)).reason.code
         == "next_step"
     )
 

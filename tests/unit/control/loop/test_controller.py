@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.control.jobs import actions, admission
+from dibs.control.jobs import actions, admission, previews
 from dibs.control.jobs.admission import Idempotency
 from dibs.control.policy import server_settings
 from dibs.control.state import effects
@@ -243,7 +243,7 @@ def test_a_setting_that_is_a_choice_holds_after_a_restart(tmp_path):
 def test_a_dry_run_gives_the_gpus_in_the_order_that_the_job_would_get_them(tmp_path):
     rig = Rig(tmp_path, "a100:4")
     drafts = rig.drafts(command=["true"], devices=[3, 1])
-    previewed = at_once(admission.preview(rig.state, ALICE, drafts)).gpus
+    previewed = at_once(previews.preview(rig.state, ALICE, drafts)).gpus
     (job,) = rig.run(admission.admit, drafts, None).jobs
     assert previewed == rig.job(job.id).attempts[0].gpus == (3, 1)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from dibs.control.drafting.spec import redraft
-from dibs.control.jobs import actions, admission, edits
+from dibs.control.jobs import actions, edits, previews
 from dibs.control.state.bulk.steps import at_once
 from dibs.model.errors import Rejected
 from dibs.model.submission import Edit
@@ -67,7 +67,7 @@ def test_a_follower_of_failure_sits_out_retries_and_takes_its_own_followers_with
 def test_a_job_waits_for_its_owners_earlier_namesakes_and_for_no_others(rig):
     plain, strangers = rig.submit(gpus=0, name="x"), rig.submit(BOB, gpus=0, name="x")
     drafts = rig.drafts(command=["true"], name="x", one_at_a_time=True)
-    assert at_once(admission.preview(rig.state, ALICE, drafts)).reason.blockers == (plain,)
+    assert at_once(previews.preview(rig.state, ALICE, drafts)).reason.blockers == (plain,)
     first, second, third = (rig.submit(gpus=0, name="x", one_at_a_time=True) for _ in range(3))
     other = rig.submit(gpus=0, name="y", one_at_a_time=True)
     cancel(rig, first)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from dibs.control.drafting.config_files import ConfigFolder
-from dibs.control.jobs import admission
+from dibs.control.jobs import admission, previews
 from dibs.control.people import tokens, users
 from dibs.control.policy import server_settings
 from dibs.control.services.streams.ways_in import commands_to_reach
@@ -84,7 +84,7 @@ def test_trust_that_is_taken_back_leaves_a_running_job_but_no_new_command_beside
 
 def test_a_dry_run_gives_the_reason_and_the_cloud_needs_no_trust(rig):
     assert (
-        at_once(admission.preview(rig.state, BOB, rig.drafts(command=["true"]))).reason.code
+        at_once(previews.preview(rig.state, BOB, rig.drafts(command=["true"]))).reason.code
         == "untrusted"
     )
     assert rig.statuses(rig.submit(BOB, target="cloud")) == [RUNNING]
