@@ -281,3 +281,33 @@ def test_the_write_ahead_log_is_used_again_though_a_sweep_has_grown_the_database
         assert rig.statuses(*ids[:2]) == ["cancelled", "pending"]
         assert sql(rig.db, "PRAGMA integrity_check") == [("ok",)]
         rig.store.close()
+
+
+def test_a_filler_that_wins_every_race_gets_neither_the_logs_room_nor_the_reserve(tmp_path, needs):
+    """Before each write, all that is free is taken."""
+    needs(os.geteuid() == 0, "root, to mount a small disk")
+    with small_disk_at(tmp_path / "disk", "64m") as disk:
+        rig = Rig(disk, cancel_settle_seconds=0)
+        _, ids = rig.sweep(array="1-1000", hold=True, env={"KEY": "a-secret-value"})
+        database, write = rig.store.database, rig.store._write
+        fill(disk, but=2**20)
+        assert database.scrub()  # with too little room left to give the log any of its own
+
+        def write_on_full_disk(changes):
+            fill(disk)
+            write(changes)
+
+        rig.store._write = write_on_full_disk
+        for part in (ids[at : at + 200] for at in range(0, 1000, 200)):
+            rig.run(actions.purge, [rig.job(each) for each in part])
+            fill(disk)
+            assert database.scrub()
+        assert not any(b"a-secret-value" in file.read_bytes() for file in disk.glob("*-wal"))
+        assert os.path.getsize(f"{rig.db}.reserve") > 2**20
+        rig.add_user("later")
+        crashed = shutil.copytree(disk, tmp_path / "crashed", ignore=lambda *_: ["filler"])
+        rig.store.close()
+    copy = str(crashed / "dibs.db")
+    assert sql(copy, "PRAGMA integrity_check") == [("ok",)]
+    assert sql(copy, "SELECT COUNT(*) FROM tombstones") == [(1000,)]
+    assert sql(copy, "SELECT COUNT(*) FROM records WHERE body LIKE '%later%'") == [(1,)]

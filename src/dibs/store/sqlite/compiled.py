@@ -4,6 +4,7 @@ SQLAlchemy's execution costs several times what SQLite's does, and stands betwee
 The driver takes every type of the schema as it is.
 """
 
+import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from sqlalchemy import ClauseElement, Engine
 from sqlalchemy.sql.compiler import SQLCompiler
 
 _SPARE_PAGES = 24
+_WAL_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
 _CACHE_KIB = 16 * 1024  # enough for the index of a million ids, which is written all over
 
 Row = Mapping[str, Any]
@@ -81,15 +83,35 @@ class Direct:
 
     def empty_wal(self) -> bool:
         """Truncates the write-ahead log without waiting. False if a reader still needs the log."""
+        return self._checkpoint("TRUNCATE") is not None
+
+    def blank_wal(self, path: str) -> bool:
+        """Does what `empty_wal` does, but by writing zeros, so that the log keeps its room."""
+        if self._checkpoint("RESTART") is None:
+            return False
+        self.begin_wal()  # after which the log has that one frame, and SQLite reads no other
+        if (frames := self._checkpoint("PASSIVE")) is None or frames > 1:
+            return False
+        with self._using, suppress(OSError), open(path, "r+b") as wal:
+            start = _WAL_HEADER_BYTES + frames * (_FRAME_HEADER_BYTES + self._page_bytes)
+            rest = wal.seek(0, os.SEEK_END) - start
+            if rest > 0:
+                os.pwrite(wal.fileno(), bytes(rest), start)
+                os.fdatasync(wal.fileno())
+            return True
+        return False
+
+    def _checkpoint(self, mode: str) -> int | None:
+        """Returns how many frames the log has, or None if the checkpoint would have to wait."""
         with self._using, suppress(sqlite3.Error):
             ((timeout,),) = self._driver.execute("PRAGMA busy_timeout")
             self._driver.execute("PRAGMA busy_timeout=0")
             try:
-                ((busy, _, _),) = self._driver.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                ((busy, frames, _),) = self._driver.execute(f"PRAGMA wal_checkpoint({mode})")
             finally:
                 self._driver.execute(f"PRAGMA busy_timeout={timeout}")
-            return not busy
-        return False
+            return None if busy else int(frames)
+        return None
 
     def begin_wal(self) -> None:
         """Writes to an emptied write-ahead log, whose first write takes a sync more than others.

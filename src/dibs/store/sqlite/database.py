@@ -38,6 +38,7 @@ _MOST_UNBACKED_BYTES = 128 * 1024
 class SqliteDatabase(Database):
     def __init__(self, path: str) -> None:
         self._has_rewound = False  # whether the log was rewound for the write being retried
+        self._file_lacks_room = False  # whether that write failed since the file could not grow
         try:
             self._reserve = DiskReserve(path)
             self._engine, self._direct = self._open(path)
@@ -57,7 +58,7 @@ class SqliteDatabase(Database):
                 engine = _open_migrated(path)
                 return engine, Direct(engine)
             except (DBAPIError, sqlite3.Error) as error:
-                if not (_lacks_room(error) and self._reserve.release(Urgency.CLEARING)):
+                if not (_lacks_room(error) and self._reserve.release(Urgency.LAST_RESORT)):
                     self._reserve.refill()
                     raise
 
@@ -72,6 +73,7 @@ class SqliteDatabase(Database):
 
     @contextmanager
     def writing(self) -> Iterator[Direct]:
+        self._file_lacks_room = False
         with _reporting("write to"), self._direct.transaction():
             yield self._direct
             self._back_growth()
@@ -91,6 +93,7 @@ class SqliteDatabase(Database):
             except OSError as error:
                 if growth <= _MOST_UNBACKED_BYTES:
                     return
+                self._file_lacks_room = True
                 kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unavailable
                 raise kind(f"cannot write to the database: {error.strerror}") from None
 
@@ -100,12 +103,13 @@ class SqliteDatabase(Database):
 
     def make_room(self, changes: Changes) -> bool:
         urgency = urgency_of(changes)
-        if self._reserve.release(urgency) or (urgency and not self._has_rewound):
-            self._direct.rewind_wal()  # so that the log's own room is used again
-            self._has_rewound = True
-            return True
-        # The write that failed has left its room in the log, where the reserve cannot have it.
-        while not self._direct.rewind_wal() and self._reserve.release(Urgency.CHECKPOINT):
+        if urgency:
+            # The log's own room is used again first. If that is not enough, it gets more.
+            is_first_try, self._has_rewound = not self._has_rewound, True
+            is_for_wal = self._direct.rewind_wal() and not self._file_lacks_room
+            if is_first_try or self._reserve.release(urgency, to_wal=is_for_wal):
+                return True
+        while not self._direct.rewind_wal() and self._reserve.release(Urgency.LAST_RESORT):
             pass
         self.scrub()
         self._has_rewound = False
@@ -115,8 +119,9 @@ class SqliteDatabase(Database):
     def scrub(self) -> bool:
         if self._reserve.freed_room_may_be_lost:
             return False
-        if not self._reserve.disk_is_full:
-            self._direct.keep_spare_pages()
+        if self._reserve.disk_is_full:  # whatever has filled it would take the log's room
+            return self._direct.blank_wal(self._reserve.wal_path)
+        self._direct.keep_spare_pages()
         if not self._direct.empty_wal():
             return False
         self._reserve.widen_wal()

@@ -19,7 +19,7 @@ class Urgency(IntEnum):
     NEW_WORK = 0
     ROUTINE = 4
     CLEARING = 7
-    CHECKPOINT = 8  # a checkpoint gives back the room of the write-ahead log
+    LAST_RESORT = 8  # opening the database, or a checkpoint, without which nothing can be written
 
 
 def urgency_of(changes: Changes) -> Urgency:
@@ -38,7 +38,7 @@ class DiskReserve:
 
     def __init__(self, database_path: str) -> None:
         self._path = f"{database_path}.reserve"
-        self._wal = f"{database_path}-wal"
+        self.wal_path = f"{database_path}-wal"
         self._folder = os.path.dirname(os.path.abspath(self._path))
         disk = os.statvfs(self._folder)
         self._whole = min(_MOST_BYTES, disk.f_blocks * disk.f_frsize // 16)
@@ -60,17 +60,28 @@ class DiskReserve:
 
     def widen_wal(self) -> None:
         """Gives the write-ahead log room of its own. SQLite ignores the zeros after its end."""
-        with suppress(OSError), open(self._wal, "r+b") as file:
+        with suppress(OSError), open(self.wal_path, "r+b") as file:
             if shutil.disk_usage(self._folder).free > self._whole // 4:
                 os.posix_fallocate(file.fileno(), 0, self._whole // 8)
 
-    def release(self, urgency: Urgency) -> bool:
-        """Shrinks the reserve, twice as much at each call. False if `urgency` allows no more."""
+    def release(self, urgency: Urgency, to_wal: bool = False) -> bool:
+        """Shrinks the reserve, twice as much at each call. False if `urgency` allows no more.
+
+        Room that is meant for the write-ahead log is given to it at once, since a large write
+        would lose the race for it against whatever fills the disk.
+        """
         with suppress(OSError):
             size, least = os.path.getsize(self._path), self._whole * (8 - urgency) // 8
             if size > least:
-                os.truncate(self._path, max(least, size - self._step))
-                self._step *= 2
+                kept, self._step = max(least, size - self._step), 2 * self._step
+                if not to_wal:
+                    os.truncate(self._path, kept)
+                    return True
+                with open(self.wal_path, "r+b") as wal:
+                    end = wal.seek(0, os.SEEK_END)
+                    os.truncate(self._path, kept)
+                    with suppress(OSError):
+                        os.posix_fallocate(wal.fileno(), end, size - kept)
                 return True
         return False
 
