@@ -87,7 +87,8 @@ def snapshots(client):
         (source / "input").write_text(name)
         root = client.lab.folder / "copies" / name
         submission = client.told.submissions[name] = Submission("snapshot")
-        words = ("--snapshot", "--hold", "--parsable", "-n", name, "-q", QUEUES[1], "-g", 1, "--")
+        words = ("--snapshot", "--hold", "--parsable", "-n", name, "-q", QUEUES[1], "-g", 1)
+        words += ("--pass-env", "LEDGER", "--")  # the environment stays behind with the copy
         command = [*_command(client, name), "sh", "-c", "cat input >> written"]
         env = {"DIBS_SNAPSHOT_ROOT": root}
         if said := client.command("submit", *words, *command, cwd=source, env=env):
