@@ -5,9 +5,10 @@ from tests.simulation.world import simulator
 
 
 @pytest.fixture
-def simulate():
+def simulate(monkeypatch):
     with simulator() as run:
         yield run
+        monkeypatch.undo()  # if it came later, it would put back the seams that a planted bug hid
 
 
 @pytest.fixture

@@ -161,5 +161,5 @@ def _errors_here():
     """None outside the server's own steps, as when a test looks at the state."""
     try:
         return get_running_loop().machine.world.errors
-    except RuntimeError:
+    except (RuntimeError, AttributeError):  # there is no event loop, or it is a real one
         return None

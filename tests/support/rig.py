@@ -126,7 +126,7 @@ class Rig:
         self.run(group_edits.change, checked)
 
     def finish_bulk_changes(self):
-        while self.state.bulk.has_work:
+        while self.controller.is_loaded and self.state.bulk.has_work:
             assert self.controller.turn([roll_forward.advance]) == [None]
 
     def restart(self):

@@ -44,11 +44,13 @@ def _widen_name_indexes() -> None:
     op.drop_index("jobs_by_name", "jobs")
     op.create_index("jobs_by_name", "jobs", ["name", "number", "group_id"])
     op.drop_index("tombstones_by_name", "tombstones")
+    is_named = sa.text("name_digest IS NOT NULL")
     op.create_index(
         "tombstones_by_name",
         "tombstones",
         ["name_digest", "number", "group_id"],
-        sqlite_where=sa.text("name_digest IS NOT NULL"),
+        sqlite_where=is_named,
+        postgresql_where=is_named,
     )
 
 
