@@ -298,8 +298,7 @@ class Controller:
             raise _InputError(index, False, error) from error
 
     def _act(self, state: State, changes: Changes, effects: list[Effect]) -> None:
-        changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
-        self.touched += [job.id for job in (*changed, *changes.deleted_jobs)]
+        self.touched += [job.id for job in (*changes.touched_jobs(), *changes.deleted_jobs)]
         self._reports += EffectRunner(state).run(effects)
 
 
