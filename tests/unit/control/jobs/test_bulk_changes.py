@@ -639,3 +639,12 @@ def test_an_approver_is_told_of_the_jobs_that_are_yet_to_be_added(rig):
     rig.finish_bulk_changes()
     asked = approvals.question_about(rig.state, first)
     assert (asked.jobs, "more" in asked.summary) == (SIZE, False)
+
+
+def test_a_change_to_a_job_waits_for_its_sweeps_change_behind_another_sweeps(rig):
+    rig.submit()
+    (other, _), (own, ids) = sweep(rig), sweep(rig)
+    begin(rig, actions.set_group_held, other, True)
+    begin(rig, actions.set_group_held, own, True)
+    with pytest.raises(Unsettled):
+        begin(rig, actions.set_held, ids[-1], False)

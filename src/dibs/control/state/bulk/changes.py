@@ -214,6 +214,8 @@ class BulkChanges:
 
     def require_settled(self, job_ids: Iterable[str], group_id: str | None = None) -> None:
         """Raises Unsettled while a change to that group, or to any of these jobs, is under way."""
+        if len(self.underway) > 1:
+            job_ids = list(job_ids)  # an iterator would be used up by the first change
         for underway in self.underway.values():
             is_groups = group_id is not None and underway.change.group_id == group_id
             if is_groups or not underway.job_ids.isdisjoint(job_ids):
