@@ -31,4 +31,4 @@ def _are_namesakes(job, other):
 
 
 def _place(job):
-    return job.group_number or job.moved_to or job.number
+    return job.group_number or job.number

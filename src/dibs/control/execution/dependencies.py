@@ -16,6 +16,7 @@ from dibs.control.execution.attempts import finish
 from dibs.control.state.bulk.changes import Unsettled
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
+from dibs.control.state.prerequisites.namesakes import awaits_namesake
 from dibs.control.state.view import StateView
 from dibs.model.bulk_changes import CancelEach, FreeEach
 from dibs.model.errors import Rejected
@@ -88,6 +89,7 @@ def refuse_circle(
     if not (jobs and awaits):
         return
     own, seen = {job.id for job in jobs} | {job.group_id for job in jobs}, set[str]()
+    by_name = {job.spec.name: job for job in jobs}  # several jobs are of one group, with one turn
     for first in awaits:
         ahead = [first.on]
         while ahead:
@@ -97,6 +99,8 @@ def refuse_circle(
                 seen.add(awaited)
                 ahead += _worth_following(state.unfinished_in(awaited), own)
                 if job := state.jobs.get(awaited):
+                    if awaits_namesake(job, by_name.get(job.spec.name, job)):
+                        ahead.append(jobs[0].id)
                     if job.awaits_list not in seen:
                         seen.add(job.awaits_list or job.id)
                         ahead += (each.on for each in job.awaits)

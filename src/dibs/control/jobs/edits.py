@@ -264,7 +264,9 @@ def _check_order(state: StateView, trials: Sequence[JobRecord], edit: Edit) -> N
         trials[0].awaits = outlook.awaits  # for the plan of a booking
     if stated_in(edit).keys() & {"name", "one_at_a_time"}:
         namesakes = set(state.prerequisites.earlier_namesakes(trials[0])) - {j.id for j in trials}
-        dependencies.refuse_circle(state, trials, list(map(Dependency, namesakes)))
+        lists = {id(job.awaits): job.awaits for job in trials}.values()
+        awaits = [*map(Dependency, namesakes), *(each for own in lists for each in own)]
+        dependencies.refuse_circle(state, trials, awaits)
 
 
 def _screen(

@@ -8,6 +8,7 @@ from dibs.control.jobs.staging import Overtaken, Prepared
 from dibs.control.state.bulk.steps import Steps, map_in_steps, pause_if_large, slices_of
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
+from dibs.control.state.prerequisites.namesakes import awaits_namesake
 from dibs.control.state.view import StateView
 from dibs.model.bulk_changes import BulkChange, MoveEach, NewPlace, Slice
 from dibs.model.errors import Invalid, WrongState
@@ -25,6 +26,7 @@ def prepare(
     if not passed:
         raise WrongState(f"{before} is not another job that is pending")
     yield from map_in_steps([*movers, *passed], lambda job: _check_comparable(first, job))
+    _check_turn(first, passed[0])
     waiting = list(map(state.jobs.__getitem__, state.scheduler.waiting))
     own_line, ahead_of, now = _line_of(first), {job.id for job in passed}, state.now()
     is_in_line = yield from map_in_steps(waiting, lambda job: _line_of(job) == own_line)
@@ -77,6 +79,16 @@ def _waited_by(job: JobRecord, now: float) -> float:
 
 def _line_of(job: JobRecord) -> tuple[int, str, int]:
     return job.user_id, job.spec.queue, job.effective_priority
+
+
+def _check_turn(job: JobRecord, passed: JobRecord) -> None:
+    """Refuses a move that would change nothing, since namesakes take turns as submitted."""
+    if awaits_namesake(job, passed):
+        mover, earlier = job.group_id or job.id, passed.group_id or passed.id
+        raise Invalid(
+            f"{mover} runs one at a time, after its earlier namesake {earlier}; "
+            f"`dibs edit {mover} --side-by-side` frees it"
+        )
 
 
 def _check_comparable(job: JobRecord, other: JobRecord) -> None:

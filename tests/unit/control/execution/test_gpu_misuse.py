@@ -89,6 +89,16 @@ def test_an_idle_job_is_stopped_once_another_waits_and_its_retry_comes_after(rig
     assert rig.statuses(job, waiting) == ["pending", "running"]
 
 
+def test_an_idle_job_that_goes_back_in_the_queue_stays_ahead_of_its_namesakes(rig):
+    job = rig.submit(gpus=2, queue="lab", retries=1, name="x", one_at_a_time=True)
+    rig.submit(queue="lab", name="x", after_any=[job])
+    waiting = rig.submit(gpus=2, queue="lab")
+    idle(rig, job, 999)
+    rig.end(job, signal=15)
+    rig.end(waiting)
+    assert rig.statuses(job) == ["running"]
+
+
 @pytest.mark.parametrize("facts", [{"seconds": 599}, {"cards": 1}, {"trespassed": ("GPU-x",)}])
 def test_a_job_that_has_lately_worked_on_any_gpu_is_not_stopped(rig, facts):
     job, _waiting = rig.submit(gpus=2, queue="lab"), rig.submit(queue="lab")

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from dibs.control.drafting.spec import redraft
-from dibs.control.jobs import actions, edits, previews
+from dibs.control.jobs import actions, edits, previews, reorder
 from dibs.control.state.bulk.steps import at_once
-from dibs.model.errors import Rejected
+from dibs.model.errors import Invalid, Rejected
 from dibs.model.submission import Edit
 from tests.support.rig import ALICE, BOB, Rig
 
@@ -99,6 +99,26 @@ def test_an_edit_cannot_make_namesakes_wait_for_each_other(rig):
     edit(rig, first, after=[second])
     with pytest.raises(Rejected, match="each would wait for the other"):
         edit(rig, second, one_at_a_time=True)
+
+
+def test_a_job_cannot_take_the_name_of_a_later_one_that_it_follows(rig):
+    first = rig.submit(name="y", at="+1h")
+    second = rig.submit(name="x", one_at_a_time=True, at="+1h")
+    edit(rig, first, after=[second])
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        edit(rig, first, name="x")
+
+
+def test_a_move_in_the_queue_leaves_the_order_of_namesakes(rig):
+    blocker = rig.submit()
+    first = rig.submit(name="x", one_at_a_time=True)
+    follower = rig.submit(name="x", after=[first])
+    last = rig.submit(name="x", one_at_a_time=True)
+    rig.run_in_steps(reorder.prepare, [rig.state.jobs[follower]], first)
+    with pytest.raises(Invalid, match=f"after its earlier namesake {first}; .* --side-by-side"):
+        rig.run_in_steps(reorder.prepare, [rig.state.jobs[last]], first)
+    rig.end(blocker)
+    assert rig.statuses(first, follower, last) == ["running", "pending", "pending"]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,8 @@
 """The order among one user's unfinished jobs of the same name, which `one_at_a_time` goes by.
 
 The jobs of a group take their turn together, since `max_parallel` says how many of those may run.
+It is the order of submission, which no move in the queue changes: a job that was put behind a
+namesake that follows it would never start.
 """
 
 from bisect import bisect_left, insort
@@ -11,7 +13,7 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.text import quote
 
 _Name = tuple[int, str]  # with its owner's id
-_Place = tuple[int, str]  # the order and the id of a job, or of its group
+_Place = tuple[int, str]  # the number and the id of a job, or of its group
 
 
 class Namesakes:
@@ -114,6 +116,13 @@ class Namesakes:
             self._due[name, line[0]] = None
 
 
+def awaits_namesake(job: JobRecord, other: JobRecord) -> bool:
+    """Whether a job must wait for the other, which may be a trial of an edit or of a retry."""
+    takes_turns = job.spec.one_at_a_time and _name_of(job) == _name_of(other)
+    # A new job has a number below zero while it is checked, and will come last.
+    return takes_turns and (0, "") < _place_of(other) < _place_of(job)
+
+
 def _name_of(job: JobRecord) -> _Name:
     return job.user_id, job.spec.name or ""
 
@@ -121,4 +130,4 @@ def _name_of(job: JobRecord) -> _Name:
 def _place_of(job: JobRecord) -> _Place:
     if job.group_id and job.group_number:
         return job.group_number, job.group_id
-    return job.order, job.id
+    return job.number, job.id
