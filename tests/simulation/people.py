@@ -10,7 +10,6 @@ from dibs.control.people import users
 from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
 from dibs.model.errors import DibsError, Unavailable
-from dibs.model.group import GroupRef
 from dibs.model.submission import Edit, JobOptions, Submission
 from tests.simulation.timeline import Process
 
@@ -156,23 +155,23 @@ class People:
 
     async def submit(self, what, job, key):
         user = self._chance.choice(self.users)
-        self._submitting += 1
-        self._take(user, await self.ask(what, lambda s: s.submissions.submit(user, job, key)))
-        self._submitting -= 1
+        await self._ask_for_jobs(user, what, lambda s: s.submissions.submit(user, job, key))
 
     async def _retry(self):
         (target, user), key = self._pick(ended=True), self._world.token_hex(3)
 
         def retry(service):
-            found = self.find(user, target)
-            if isinstance(found, GroupRef):
-                return service.submissions.retry_group(user, found, False, JobOptions(), key)
-            return service.submissions.retry(user, found, JobOptions(), key)
+            if target[0] == "g":
+                return service.retries.retry_group(user, target, False, JobOptions(), key)
+            return service.retries.retry(user, target, JobOptions(), key)
 
         if target:
-            self._take(user, await self.ask(f"retry {target}", retry))
+            await self._ask_for_jobs(user, f"retry {target}", retry)
 
-    def _take(self, user, submitted):
+    async def _ask_for_jobs(self, user, what, request):
+        self._submitting += 1
+        submitted = await self.ask(what, request)
+        self._submitting -= 1
         for job in submitted.result if submitted else ():
             self._judge.acknowledged(job.id)
             self._jobs[job.id] = user

@@ -98,7 +98,7 @@ def cancel_while_away(case):
 
 def retry(case, job):
     def send(service):
-        return service.submissions.retry(case.owner, case.job(job), JobOptions(), None)
+        return service.retries.retry(case.owner, job, JobOptions(), None)
 
     case.world.judge.acknowledged(case.ask(send).result[0].id)
 

@@ -75,6 +75,37 @@ def test_a_sweeps_idempotency_key_outlives_its_jobs(shared, route):
         assert "has been deleted" in again["warnings"][-1]
 
 
+@pytest.mark.parametrize("kind", ["jobs", "groups"])
+def test_a_repeated_retry_gets_the_same_jobs_by_name_and_after_a_purge(team, kind):
+    ada = team.add_user("ada")
+    body = {"command": ["false"], "cwd": "/", "name": "train"}
+    made = ada.post("/api/v1/jobs", body | {"array": "0-1"} if kind == "groups" else body)
+    its_id = made["group_id"] or made["job_id"]
+
+    def retry(who, reference, key, **expected):
+        ada.dibs("wait", "--all", code=None)
+        path = f"/api/v1/{kind}/{reference}/retry"
+        return who.post(path, {}, headers={"Idempotency-Key": key}, **expected)
+
+    requests = [(ada, "train", "by-name"), (ada, its_id, "by-id"), (team, its_id, "by-admin")]
+    first = [retry(*each)["job_ids"] for each in requests]
+    assert [retry(*each)["job_ids"] for each in requests] == first
+    ada.post("/api/v1/purge", {})
+    assert [retry(*each)["job_ids"] for each in requests] == first
+    retry(ada, its_id, "unused", expect=404)
+    retry(team.add_user("ben"), its_id, "by-id", expect=404)
+
+
+def test_a_sweep_is_not_retried_after_a_namesake_that_would_wait_for_it(shared):
+    body = {"command": ["false"], "cwd": "/", "name": "circle"}
+    path = "/api/v1/groups/" + shared.post("/api/v1/jobs", body | {"array": "0-1"})["group_id"]
+    shared.get(path + "/wait")
+    later = shared.post("/api/v1/jobs", body | {"one_at_a_time": True, "at": "+1h"})["job_id"]
+    refusal = shared.post(path + "/retry", {"after": [later]}, expect=400)
+    shared.dibs("cancel", later)
+    assert "each would wait for the other" in refusal["detail"]
+
+
 def test_retrying_a_sweep_says_that_its_deleted_failures_stay(shared):
     reply = shared.post("/api/v1/jobs", {"command": ["false"], "cwd": "/", "array": "0-1"})
     path = f"/api/v1/groups/{reply['group_id']}"

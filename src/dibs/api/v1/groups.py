@@ -84,9 +84,8 @@ async def retry_group(
     cause: FromQuery[str | None] = None,
     data: JobOptions | None = None,
 ) -> SubmitReply:
-    found, options = request.group(group), data or JobOptions()
-    submitted = await request.service.submissions.retry_group(
-        request.user, found, failed, options, request.idempotency_key, cause
+    submitted = await request.service.retries.retry_group(
+        request.user, group, failed, data or JobOptions(), request.idempotency_key, cause
     )
     return submit_reply(request, submitted)
 

@@ -399,8 +399,8 @@ async def release_restored(request: Call) -> Released:
 async def retry(
     request: Call, job: FromPath[str], once: FromQuery[bool] = False, data: JobOptions | None = None
 ) -> SubmitReply:
-    submitted = await request.service.submissions.retry(
-        request.user, request.job(job), data or JobOptions(), request.idempotency_key, once
+    submitted = await request.service.retries.retry(
+        request.user, job, data or JobOptions(), request.idempotency_key, once
     )
     return submit_reply(request, submitted)
 

@@ -9,7 +9,7 @@ from dibs.api.views.jobs import shown_attempt
 from dibs.control.execution import interruptions
 from dibs.control.jobs.previews import Preview
 from dibs.control.nodes.node_status import describe_first
-from dibs.control.services.submissions import Submitted
+from dibs.control.services.jobs.submissions import Submitted
 from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason
 from dibs.model.states import Status

@@ -103,6 +103,11 @@ def id_to_await(state: StateView, caller: User, reference: str) -> str:
     return found
 
 
+def owner_of_reference(state: StateView, caller: User, reference: str) -> int | None:
+    """Returns the id of the user whose job or group, kept or deleted, a reference may mean."""
+    return next((job.user_id for job in _search_history(state, caller, reference).values()), None)
+
+
 def warn_of_references(state: StateView, caller: User, options: JobOptions) -> list[str]:
     """Returns warnings of the names in a submission that may not mean what they seem to."""
     warnings = []

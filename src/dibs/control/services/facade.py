@@ -14,9 +14,11 @@ from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.dashboard.gpu_history import GpuHistory
 from dibs.control.services.dashboard.job_search import Listings
 from dibs.control.services.dashboard.timeline import UsageCharts
-from dibs.control.services.edits import Editing
 from dibs.control.services.group_queries import GroupQueries
 from dibs.control.services.history import HistoryQueries
+from dibs.control.services.jobs.edits import Editing
+from dibs.control.services.jobs.retries import Retries
+from dibs.control.services.jobs.submissions import Submissions
 from dibs.control.services.log_retention import LogRetention
 from dibs.control.services.logs import Logs
 from dibs.control.services.metrics import MetricsSnapshot, take_snapshot
@@ -26,7 +28,6 @@ from dibs.control.services.queries import Queries
 from dibs.control.services.queues import QueueService
 from dibs.control.services.snapshots import SnapshotUpkeep
 from dibs.control.services.streams.service import StreamService
-from dibs.control.services.submissions import Submissions
 from dibs.control.services.sweep_tables import SweepTables
 from dibs.control.state.bulk import steps
 from dibs.control.state.bulk.steps import Steps, between_turns, map_in_steps
@@ -68,6 +69,7 @@ class Service:
         self.sweep_tables = SweepTables(loop, self.queries)
         self.notifications = NotificationService(loop)
         self.submissions = Submissions(loop, self.queries, self.notifications, config_root)
+        self.retries = Retries(loop, self.queries, self.submissions)
         self.editing = Editing(loop, self.queries, self.submissions)
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve

@@ -1,24 +1,22 @@
-"""New jobs: single ones, sweeps, batches and retries. They are drafted first, outside any turn."""
+"""New jobs: single ones, sweeps and batches. They are drafted first, outside any turn."""
 
 import asyncio
 import hashlib
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs import accounts
-from dibs.control.drafting import reruns, source_tree, sweeps
+from dibs.control.drafting import source_tree, sweeps
 from dibs.control.drafting.config_files import ConfigFolder, Guest
 from dibs.control.drafting.snapshots import SnapshotFacts
 from dibs.control.drafting.spec import (
     Context,
     JobDraft,
-    draft_retry,
     draft_submission,
 )
 from dibs.control.drafting.start_conditions import references_in
@@ -29,9 +27,8 @@ from dibs.control.jobs.lookup import id_to_follow, warn_of_references
 from dibs.control.jobs.previews import Preview
 from dibs.control.jobs.staging import Prepared
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.people import trust_checks
 from dibs.control.people.team_queues import queue_of_user
-from dibs.control.permissions import changeable, require_role, require_submitter
+from dibs.control.permissions import require_role, require_submitter
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.people import account_watch
 from dibs.control.services.queries import Queries
@@ -39,22 +36,15 @@ from dibs.control.state.bulk.steps import LongList, Steps, at_once, between_turn
 from dibs.control.state.live import State
 from dibs.control.state.trees import line_of
 from dibs.control.state.view import StateView
-from dibs.model.approvals import ApprovalStatus
-from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
-from dibs.model.failure_causes import cause_id
-from dibs.model.group import GroupRef
-from dibs.model.job import JobFilter, JobRecord
+from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge
+from dibs.model.job import JobRecord
 from dibs.model.node import Place
 from dibs.model.people import OWNER_ID, Level, User
 from dibs.model.settings import Settings
 from dibs.model.size_limits import MAX_BATCH_JOBS
-from dibs.model.states import Status
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.summary import JobSummary
-from dibs.model.text import check_name, plural, quote, wire_to_bytes
-from dibs.store.reader import Reader
-
-_RETRIABLE = frozenset({Status.FAILED, Status.CANCELLED})
+from dibs.model.text import check_name, wire_to_bytes
 
 
 class Submitted(Struct, frozen=True):
@@ -71,9 +61,9 @@ class Submissions:
 
     async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
         check_options(caller, submission, self._loop.state.settings)
-        once = _idempotency(key, _without_commit(submission))
+        once = idempotency_of(key, without_commit(submission))
         notes = warn_of_references(self._loop.state, caller, submission)
-        made = await self._admit(caller, caller, lambda: self._drafts(caller, submission), once)
+        made = await self.admit(caller, caller, lambda: self._drafts(caller, submission), once)
         return replace(made, warnings=(*made.warnings, *notes)) if notes else made
 
     async def submit_batch(
@@ -84,9 +74,9 @@ class Submissions:
             raise TooLarge(f"a batch may hold {MAX_BATCH_JOBS:,} jobs, not {len(submissions):,}")
         if not submissions:
             raise Invalid("the batch is empty")
-        once = _idempotency(key, submissions)
-        if once and (earlier := admission.find_repeated(self._loop.state, caller, once)):
-            return await self._with_all(earlier)
+        once = idempotency_of(key, submissions)
+        if earlier := await self.repeated(caller, once):
+            return earlier
         context = await self.context(caller, submissions)
 
         def draft(nth: int, submission: Submission) -> JobDraft:
@@ -102,53 +92,6 @@ class Submissions:
 
         drafts = await asyncio.to_thread(lambda: [draft(*pair) for pair in enumerate(submissions)])
         return await self._queue(caller, caller, drafts, once)
-
-    async def retry(
-        self, caller: User, job: JobRecord, options: JobOptions, key: str | None, only: bool = False
-    ) -> Submitted:
-        """Retries a job. With `only`, it is refused if the job has a retry already."""
-
-        def choose(_: Reader) -> list[JobRecord]:
-            if not job.ended:
-                raise WrongState(
-                    f"job {job.id} is {job.status}, and only an ended job can be retried"
-                )
-            sweeps.refuse_max_parallel(job, options)
-            return [job]
-
-        once = _idempotency(key, (job.id, _without_commit(options)))
-        return await self._retry(caller, job, choose, options, once, only=only)
-
-    async def retry_group(
-        self,
-        caller: User,
-        group: GroupRef,
-        only_failed: bool,
-        options: JobOptions,
-        key: str | None,
-        cause: str | None = None,
-    ) -> Submitted:
-        statuses = frozenset({Status.FAILED}) if only_failed or cause is not None else _RETRIABLE
-
-        def choose(reader: Reader) -> list[JobRecord]:
-            wanted = JobFilter(group_id=group.id, statuses=statuses, latest=True)
-            if not (jobs := reader.jobs(wanted, newest=False)):
-                ends = " or ".join(sorted(statuses)[::-1])
-                deleted = not statuses.isdisjoint(reader.count_erased(group.id))
-                exception = " but deleted ones" if deleted else ""
-                raise WrongState(f"{group.id} has no {ends} jobs{exception}")
-            return jobs if cause is None else _of_cause(group, jobs, cause)
-
-        once = _idempotency(key, (group.id, cause or only_failed, _without_commit(options)))
-        group_edit = GroupEdit(options.name, sweeps.check_max_parallel(options.max_parallel))
-        submitted = await self._retry(caller, group.member, choose, options, once, group_edit)
-        erased = await self._queries.read(lambda reader: reader.count_erased(group.id))
-        if cause is None and (missed := sum(erased.get(status, 0) for status in statuses)):
-            warning = (
-                f"{plural(missed, 'deleted job')} cannot run again, so the group cannot complete"
-            )
-            return replace(submitted, warnings=(*submitted.warnings, warning))
-        return submitted
 
     async def named_config(self, caller: User, name: str) -> dict[str, Any]:
         context = await self.context(caller)
@@ -247,52 +190,7 @@ class Submissions:
         is_quick = submission.config_name is None and not submission.makes_group
         return drafts() if is_quick else await asyncio.to_thread(drafts)
 
-    async def _retry(
-        self,
-        caller: User,
-        sample: JobRecord,
-        choose: Callable[[Reader], list[JobRecord]],
-        options: JobOptions,
-        once: Idempotency | None,
-        group_edit: GroupEdit | None = None,
-        only: bool = False,
-    ) -> Submitted:
-        """Retries the chosen jobs. They keep their owner, whose code they run, whoever asks."""
-        owner = self._loop.state.directory.user(changeable(caller, sample).user_id)
-        check_options(caller, options, self._loop.state.settings)
-        source_tree.refuse_anothers_snapshot(caller, sample, options)
-        keeps_priority = options.priority is None and caller.level.reaches(Level.LEAD)
-
-        def redraft(reader: Reader, context: Context) -> list[JobDraft]:
-            jobs = choose(reader)
-            if options.no_wait and len(jobs) > 1:
-                raise Invalid("no_wait is for single jobs")
-            payload_of, made = lru_cache(maxsize=1)(reader.payload), sweeps.Redrafts()
-            jobs.reverse()
-            while jobs:  # so that they are not all freed at once, which would hold the GIL
-                job = jobs.pop()
-                digest, refused = job.payload_digest, _refused(reader, job)
-                if job.has_environment:
-                    draft = draft_retry(job, payload_of(digest), options, context, refused)
-                else:
-                    reruns.check(caller, job, options)
-                    draft = reruns.draft(job, options, context, refused)
-                if only:
-                    draft = replace(draft, is_only_retry=True)
-                if keeps_priority:
-                    draft = replace(draft, priority_override=job.priority_override)
-                made.add(trust_checks.with_editor(caller, owner.id, job.spec, digest, draft))
-            return LongList(made.drafts)
-
-        async def drafts() -> list[JobDraft]:
-            context = await self.context(owner, [options])
-            if group_id := sample.group_id:  # or a cancel under way would have only a part retried
-                await self._loop.await_settled(lambda s: group_edits.require_settled(s, group_id))
-            return await self._queries.read(lambda reader: redraft(reader, context))
-
-        return await self._admit(caller, owner, drafts, once, group_edit)
-
-    async def _admit(
+    async def admit(
         self,
         caller: User,
         owner: User,
@@ -300,12 +198,13 @@ class Submissions:
         once: Idempotency | None,
         group_edit: GroupEdit | None = None,
     ) -> Submitted:
+        """Drafts jobs and queues them, unless the request is a dry run or a repeat."""
         try:
             drafts = await make_drafts()
         except DibsError:
             # A repeated request still gets its jobs, though what it names may be gone by now.
-            if once and (earlier := admission.find_repeated(self._loop.state, owner, once)):
-                return Submitted((await self._with_all(earlier)).jobs)
+            if earlier := await self.repeated(owner, once):
+                return Submitted(earlier.jobs)
             raise
         first, warnings = drafts[0], drafts[0].warnings
         if first.gpus_unstated and not first.spec.request.gpus and self._queries.has_gpus():
@@ -318,6 +217,11 @@ class Submissions:
         else:
             admitted = await self._queue(caller, owner, drafts, once)
         return Submitted(admitted.jobs, (*warnings, *admitted.warnings))
+
+    async def repeated(self, owner: User, once: Idempotency | None) -> Admitted | None:
+        """Returns the jobs that the same request has made before, if any."""
+        earlier = once and admission.find_repeated(self._loop.state, owner, once)
+        return await self._with_all(earlier) if earlier else None
 
     async def _queue(
         self, caller: User, owner: User, drafts: list[JobDraft], once: Idempotency | None
@@ -373,27 +277,12 @@ def check_options(caller: User, options: JobOptions, settings: Settings) -> None
         require_role(caller, Level.LEAD, "choosing a priority")
 
 
-def _of_cause(group: GroupRef, failed: list[JobRecord], cause: str) -> list[JobRecord]:
-    if jobs := [job for job in failed if cause_id(job.error_line or "") == cause]:
-        return jobs
-    raise WrongState(
-        f"no failed job of {group.id} has the cause {quote(cause)}; `dibs show {group.id}` "
-        "lists the causes"
-    )
-
-
-def _refused(reader: Reader, job: JobRecord) -> bool:
-    """Whether the job asked for approval in vain. It may have run before the edit that asked."""
-    request = job.approval_id and reader.approval(job.approval_id)
-    return bool(request and request.status is not ApprovalStatus.APPROVED)
-
-
-def _without_commit(options: JobOptions) -> JobOptions:
+def without_commit(options: JobOptions) -> JobOptions:
     """Leaves the commit out of a digest: a script run again after a commit means the same jobs."""
     return replace(options, git_root=None, git_commit=None)
 
 
-def _idempotency(key: str | None, request: object) -> Idempotency | None:
+def idempotency_of(key: str | None, request: object) -> Idempotency | None:
     if key is None:
         return None
     # Long enough to catch a key that is reused by mistake, and too short to confirm a guess at a

@@ -12,8 +12,8 @@ from dibs.control.jobs.lookup import id_to_follow
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable
+from dibs.control.services.jobs.submissions import Submissions, check_options
 from dibs.control.services.queries import Queries
-from dibs.control.services.submissions import Submissions, check_options
 from dibs.control.state.bulk.steps import LongList, between_turns, map_in_steps
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, Malformed, WrongState

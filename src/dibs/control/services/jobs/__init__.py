@@ -1,0 +1,1 @@
+"""Requests that make jobs or change them, and are drafted outside any turn."""
