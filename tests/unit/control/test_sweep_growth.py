@@ -32,8 +32,8 @@ def edit_group(rig, group, **options):
 
 def retry_group(rig, group, **options):
     async def ask():
-        submissions = Served(rig).service.submissions
-        return await submissions.retry_group(ALICE, group, False, JobOptions(**options), None)
+        retries = Served(rig).service.retries
+        return await retries.retry_group(ALICE, group.id, False, JobOptions(**options), None)
 
     ids = [job.id for job in asyncio.run(ask()).result]
     rig.restart()

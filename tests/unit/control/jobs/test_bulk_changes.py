@@ -121,7 +121,7 @@ CHANGES = {
     ),
     "retry": (
         {"cancelled": True},
-        lambda s, g: s.submissions.retry_group(ALICE, g, False, JobOptions(max_parallel=2), None),
+        lambda s, g: s.retries.retry_group(ALICE, g.id, False, JobOptions(max_parallel=2), None),
     ),
 }
 
@@ -264,7 +264,7 @@ def test_followers_that_are_given_up_in_slices_keep_what_a_retry_needs(rig):
     rig.end(followed, exit_code=1)
     assert {rig.job(each).awaits[0].on for each in ids} == {followed}
     retries = served(
-        rig, lambda s: s.submissions.retry_group(ALICE, group, False, JobOptions(), None)
+        rig, lambda s: s.retries.retry_group(ALICE, group.id, False, JobOptions(), None)
     )
     assert rig.statuses(*(job.id for job in retries.result)) == ["cancelled"] * SIZE
 
@@ -425,7 +425,7 @@ def test_the_counts_in_memory_of_a_large_group_are_those_of_the_store(rig):
     assert rig.state.count_members(group.id) == expected
 
     async def retry(service):
-        await service.submissions.retry_group(ALICE, group, False, JobOptions(), None)
+        await service.retries.retry_group(ALICE, group.id, False, JobOptions(), None)
         return service.ask(lambda state, _: state.count_members(group.id), ALICE)
 
     expected = {"completed": 1, "running": 1, "pending": SIZE - 2}
@@ -507,7 +507,7 @@ def test_a_retry_of_a_sweep_that_is_being_cancelled_takes_all_of_it(rig):
     group, _ = sweep(rig, array="1-60")
     begin(rig, actions.cancel_named, [group])
     retries = served(
-        rig, lambda s: s.submissions.retry_group(ALICE, group, False, JobOptions(), None)
+        rig, lambda s: s.retries.retry_group(ALICE, group.id, False, JobOptions(), None)
     )
     assert len(retries.result) == 60
 

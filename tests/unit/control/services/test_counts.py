@@ -42,7 +42,7 @@ def test_the_counts_are_the_stores_after_any_change(rig, seed):
             lambda: service.do(actions.cancel_named, ALICE, [job.id]),
             lambda: service.do(actions.set_held, ALICE, job.id, not job.held),
             lambda: service.do(actions.delete, ALICE, job.id),
-            lambda: service.submissions.retry(ALICE, job, JobOptions(), None),
+            lambda: service.retries.retry(ALICE, job.id, JobOptions(), None),
             lambda: service.editing.edit(ALICE, job, Edit(time_limit="1h")),
             *(lambda each=each: served.end(each, chance.choice((0, 0, 1))) for each in running),
         ]
@@ -141,7 +141,7 @@ def test_ends_tells_only_of_ones_own_jobs_and_sets_apart_those_with_more_to_tell
     async def ask():
         service = Served(rig).service
         await service.do(actions.delete, ALICE, deleted)
-        await service.submissions.retry(ALICE, rig.job(failed), JobOptions(), None)
+        await service.retries.retry(ALICE, failed, JobOptions(), None)
         return await service.queries.await_ends(ALICE, jobs, 0)
 
     assert asyncio.run(ask()) == [running]
