@@ -36,10 +36,10 @@ class Direct:
         self._compiled: dict[tuple[object, ...], tuple[str, Callable[[Row], Any]]] = {}
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, begin: str = "BEGIN") -> Iterator[None]:
         with self._using:
             try:
-                self._driver.execute("BEGIN")
+                self._driver.execute(begin)
                 yield
                 self._driver.commit()
             except BaseException:
@@ -87,19 +87,26 @@ class Direct:
 
     def blank_wal(self, path: str) -> bool:
         """Does what `empty_wal` does, but by writing zeros, so that the log keeps its room."""
-        if self._checkpoint("RESTART") is None:
-            return False
-        self.begin_wal()  # after which the log has that one frame, and SQLite reads no other
-        if (frames := self._checkpoint("PASSIVE")) is None or frames > 1:
-            return False
-        with self._using, suppress(OSError), open(path, "r+b") as wal:
-            start = _WAL_HEADER_BYTES + frames * (_FRAME_HEADER_BYTES + self._page_bytes)
-            rest = wal.seek(0, os.SEEK_END) - start
-            if rest > 0:
-                os.pwrite(wal.fileno(), bytes(rest), start)
-                os.fdatasync(wal.fileno())
-            return True
+        with suppress(OSError, sqlite3.Error):
+            with self._using:
+                version = self._data_version()
+            if self._checkpoint("RESTART") is None:
+                return False
+            self.begin_wal()  # after which the log has that one frame, and SQLite reads no other
+            if (frames := self._checkpoint("PASSIVE")) == 0:
+                # Not even that frame could be written, as on a disk that copies on write.
+                return self.empty_wal()
+            # The zeros would destroy what another program commits, so that is locked out.
+            with self.transaction("BEGIN IMMEDIATE"):
+                if frames == 1 and self._data_version() == version:
+                    _zero_from(path, _WAL_HEADER_BYTES + _FRAME_HEADER_BYTES + self._page_bytes)
+                    return True
         return False
+
+    def _data_version(self) -> int:
+        """Returns a number that changes whenever another connection commits."""
+        ((version,),) = self._driver.execute("PRAGMA data_version")
+        return int(version)
 
     def _checkpoint(self, mode: str) -> int | None:
         """Returns how many frames the log has, or None if the checkpoint would have to wait."""
@@ -135,3 +142,12 @@ class Direct:
             values_of = itemgetter(first, *others) if others else lambda row: (row[first],)
             self._compiled[key] = str(compiled), values_of
         return self._compiled[key]
+
+
+def _zero_from(path: str, start: int) -> None:
+    with open(path, "r+b") as file:
+        if (rest := file.seek(0, os.SEEK_END) - start) > 0:
+            file.seek(start)
+            file.write(bytes(rest))
+            file.flush()
+            os.fdatasync(file.fileno())

@@ -33,6 +33,8 @@ class DiskFull(Invalid):
 
 # On a full disk this much may be added all the same, for which a checkpoint draws on the reserve.
 _MOST_UNBACKED_BYTES = 128 * 1024
+# How a file system says that it cannot set room aside, unless the C library makes up for that.
+_NO_FALLOCATE = (errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class SqliteDatabase(Database):
@@ -91,7 +93,7 @@ class SqliteDatabase(Database):
             try:
                 os.posix_fallocate(self._file.fileno(), size, growth)
             except OSError as error:
-                if growth <= _MOST_UNBACKED_BYTES:
+                if growth <= _MOST_UNBACKED_BYTES or error.errno in _NO_FALLOCATE:
                     return
                 self._file_lacks_room = True
                 kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unavailable
