@@ -108,10 +108,14 @@ def _prepare(
             raise Invalid("before takes no other options; edit in two steps")
         return (yield from reorder.prepare(state, caller, queued, before))
     of_group = revised = None
+    renamed: list[JobRecord] = []
     if group_id:
         group_edit = group_edits.GroupEdit(edit.name, edit.max_parallel)
         of_group = yield from group_edits.check(state, group_id, group_edit)
         drafts = list((yield from group_edits.in_drafts(drafts, group_edit)))
+        if edit.name and state.prerequisites.any_takes_turns():
+            renamed = yield from _trials(queued, drafts, keep_awaits=not states_dependencies(edit))
+            _check_name(state, renamed)
     if queued and stated_in(per_job):
         revised = yield from _revise(state, caller, queued, drafts, per_job)
 
@@ -119,6 +123,7 @@ def _prepare(
         some_ran = len(queued) < len(jobs) or any(job.status not in _WAITING for job in queued)
         if of_group:
             group_edits.confirm(state, of_group)
+            _check_name(state, renamed)
         warnings = revised.commit(state, change_id) if revised else []
         if of_group:
             group_edits.change(state, caller, of_group)
@@ -139,9 +144,7 @@ def _revise(
             f"requires_approval: job {asked[0].id} has asked for approval, which an edit cannot "
             "take back; cancel it, and submit it anew"
         )
-    trials = yield from map_in_steps(
-        range(len(jobs)), lambda nth: replace(jobs[nth], spec=drafts[nth].spec)
-    )
+    trials = yield from _trials(jobs, drafts, keep_awaits=not states_dependencies(edit))
     _check_order(state, trials, edit)
     # A booking, which is never in a group, keeps its cards through an edit of its name, say.
     old, new = jobs[0].spec, trials[0].spec
@@ -254,6 +257,18 @@ def _describe(name: str, value: object) -> str:
     return f"{name}={','.join(map(str, value[:_MOST_TOLD]))}{more}"
 
 
+def _trials(
+    jobs: Sequence[JobRecord], drafts: Sequence[JobDraft], keep_awaits: bool
+) -> Steps[list[JobRecord]]:
+    """Returns copies of the jobs as edited."""
+
+    def trial(nth: int) -> JobRecord:
+        job = jobs[nth]
+        return replace(job, spec=drafts[nth].spec, awaits=job.awaits if keep_awaits else ())
+
+    return map_in_steps(range(len(jobs)), trial)
+
+
 def _check_order(state: StateView, trials: Sequence[JobRecord], edit: Edit) -> None:
     """Refuses an edit after which the jobs could never have their turn."""
     if states_dependencies(edit):
@@ -263,6 +278,12 @@ def _check_order(state: StateView, trials: Sequence[JobRecord], edit: Edit) -> N
         dependencies.refuse_circle(state, trials, outlook.awaits)
         trials[0].awaits = outlook.awaits  # for the plan of a booking
     if stated_in(edit).keys() & {"name", "one_at_a_time"}:
+        _check_name(state, trials)
+
+
+def _check_name(state: StateView, trials: Sequence[JobRecord]) -> None:
+    """Refuses a name, or `one_at_a_time`, by which namesakes would wait for each other."""
+    if trials:
         namesakes = set(state.prerequisites.earlier_namesakes(trials[0])) - {j.id for j in trials}
         lists = {id(job.awaits): job.awaits for job in trials}.values()
         awaits = [*map(Dependency, namesakes), *(each for own in lists for each in own)]

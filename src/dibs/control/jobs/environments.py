@@ -38,7 +38,7 @@ def _keep_urls(state: State, job: JobRecord) -> str:
 
     The summary of a group goes to the URLs of its newest job, even if that ends before others.
     """
-    if not (job.spec.notify and (group_id := job.group_id)) or state.bulk.is_growing(group_id):
+    if not (job.spec.notify and (group_id := job.group_id)) or state.bulk.still_to_add(group_id):
         return ""
     newest = next(reversed(state.unfinished_ids(group_id)), None)
     if newest is None or state.jobs[newest].number > job.number:

@@ -313,7 +313,7 @@ class State:
 
     def has_ended(self, group_id: str) -> bool:
         """Whether a group has no unfinished job, and none that is yet to be added."""
-        return not (self.unfinished_ids(group_id) or self.bulk.is_growing(group_id))
+        return not (self.unfinished_ids(group_id) or self.bulk.still_to_add(group_id))
 
     def is_paused(self, user_id: int) -> bool:
         return user_id in self.cancel_pause.until

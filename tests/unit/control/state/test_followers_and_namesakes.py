@@ -17,11 +17,12 @@ def rig(tmp_path):
     return Rig(tmp_path, cpu_job_max_concurrent=None, cancel_settle_seconds=0)
 
 
-def edit(rig, job_id, **options):
-    job, stated = rig.job(job_id), Edit(**options)
-    draft = redraft(job.spec, rig.state.payload(job), stated, rig.context(stated))
-    revision = edits.Revision(job_id, job.spec, job.payload_digest, draft)
-    rig.run_in_steps(edits.prepare, [revision], stated, None)
+def edit(rig, *job_ids, group_id=None, **options):
+    stated, revisions = Edit(**options), []
+    for job in map(rig.job, job_ids):
+        draft = redraft(job.spec, rig.state.payload(job), stated, rig.context(stated))
+        revisions.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
+    rig.run_in_steps(edits.prepare, revisions, stated, None, group_id)
 
 
 def cancel(rig, job_id):
@@ -107,6 +108,23 @@ def test_a_job_cannot_take_the_name_of_a_later_one_that_it_follows(rig):
     edit(rig, first, after=[second])
     with pytest.raises(Rejected, match="each would wait for the other"):
         edit(rig, first, name="x")
+
+
+@pytest.mark.parametrize("sweep_is_first", [True, False])
+def test_a_sweep_cannot_take_a_name_that_closes_a_circle(rig, sweep_is_first):
+    def sweep(**options):
+        return rig.sweep(array="1-2", name="y", at="+1h", **options)
+
+    if sweep_is_first:
+        group, ids = sweep()
+        edit(rig, ids[1], after=[rig.submit(name="x", one_at_a_time=True, at="+1h")])
+    else:
+        single = rig.submit(name="x", at="+1h")
+        group, ids = sweep(one_at_a_time=True)
+        edit(rig, single, after=[group])
+    edit(rig, *ids, group_id=group, name="z")
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        edit(rig, *ids, group_id=group, name="x")
 
 
 def test_a_move_in_the_queue_leaves_the_order_of_namesakes(rig):

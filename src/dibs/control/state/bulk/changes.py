@@ -242,10 +242,6 @@ class BulkChanges:
     def is_changing(self, group_id: str) -> bool:
         return any(each.change.group_id == group_id for each in self.underway.values())
 
-    def is_growing(self, group_id: str) -> bool:
-        """Whether jobs are yet to be added to the group."""
-        return any(action.group_id == group_id for _, action, _ in self._admissions())
-
     def still_to_add(self, group_id: str) -> int:
         """Returns how many jobs are yet to be added to the group."""
         return sum(

@@ -62,6 +62,10 @@ class Prerequisites:
         newest = jobs[next(reversed(self.groups.unfinished(job.group_id)))]
         return newest is job or newest.status is Status.RUNNING
 
+    def any_takes_turns(self) -> bool:
+        """Whether any unfinished job is `one_at_a_time`."""
+        return self.namesakes.are_tracked
+
     def earlier_namesakes(self, job: JobRecord) -> list[str]:
         """Returns the jobs that a job waits for because of its name."""
         return [*self.namesakes.earlier(job)]
