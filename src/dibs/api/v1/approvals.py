@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from dibs.api.call import Call
 from dibs.api.routes import Routes
 from dibs.api.views.jobs import moment, moment_if
-from dibs.control.jobs import approvals
+from dibs.control.jobs import approvals, group_approvals
 from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
@@ -157,7 +157,7 @@ async def reject_group(
 
 async def _answer(request: Call, group: GroupRef, yes: bool, data: GroupAnswer) -> GroupAnswered:
     answered = await request.service.do_in_steps(
-        approvals.answer_group, request.user, group, yes, data.reason, data.as_of
+        group_approvals.answer_group, request.user, group, yes, data.reason, data.as_of
     )
     return GroupAnswered(group.id, len(answered), approvals.demand_of(answered[0]))
 

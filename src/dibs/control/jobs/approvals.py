@@ -1,7 +1,6 @@
 """Requests for approval: opening them, and approving, rejecting or expiring them."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
@@ -10,12 +9,10 @@ from msgspec.structs import replace
 
 from dibs.control.execution.attempts import finish
 from dibs.control.jobs.actions import require
-from dibs.control.jobs.staging import Overtaken, Prepared
 from dibs.control.permissions import require_role
 from dibs.control.policy import approval_rules, budgets
 from dibs.control.state.bulk import steps
-from dibs.control.state.bulk.changes import slices_of_ids
-from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps, pause_if_large
+from dibs.control.state.bulk.steps import Steps, at_once
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
@@ -31,15 +28,13 @@ from dibs.model.approvals import (
     describe_demands,
     total_of,
 )
-from dibs.model.bulk_changes import AnswerEach, BulkChange
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
-from dibs.model.group import GroupRef
 from dibs.model.job import SYSTEM, JobRecord, JobSpec
 from dibs.model.job_numbers import EXACT, read_number
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
-from dibs.model.text import listing, quote
+from dibs.model.text import quote
 
 ASKED_FOR = ApprovalReason("its submitter asked")
 NOT_APPROVED_BEFORE = ApprovalReason("a job that it retries was not approved")
@@ -212,25 +207,19 @@ def request_of(job: JobRecord) -> int:
 
 
 def approve(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
-    approval = _pending_request(state, caller, approval_id)
+    approval = pending_request(state, caller, approval_id)
     job = state.jobs[approval.job_id]
     state.bulk.require_settled([job.id])
-    at_once(_check_approvable(state, caller, [job], f"job {job.id}"))
-    return _grant(state, caller, approval, notes)
+    at_once(check_approvable(state, caller, [job], f"job {job.id}"))
+    return grant(state, caller, approval, notes)
 
 
 def reject(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
-    return _refuse(state, caller, _pending_request(state, caller, approval_id), notes)
+    return refuse(state, caller, pending_request(state, caller, approval_id), notes)
 
 
-def answer_one(state: State, job: JobRecord, answer: AnswerEach) -> None:
-    """Gives a job of a sweep the sweep's answer, unless its request has gone or is newer."""
-    if (request := state.approvals.get(job.approval_id or 0)) and request.id <= answer.newest_id:
-        reviewer = state.directory.user(answer.reviewer_id)
-        (_grant if answer.yes else _refuse)(state, reviewer, request, answer.notes)
-
-
-def _grant(state: State, caller: User, approval: Approval, notes: str | None) -> Approval:
+def grant(state: State, caller: User, approval: Approval, notes: str | None) -> Approval:
+    """Approves a request, and queues its job. It checks nothing."""
     job = state.jobs[approval.job_id]
     approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
     job.move_to(Status.PENDING)
@@ -239,7 +228,8 @@ def _grant(state: State, caller: User, approval: Approval, notes: str | None) ->
     return approval
 
 
-def _refuse(state: State, caller: User, approval: Approval, notes: str | None) -> Approval:
+def refuse(state: State, caller: User, approval: Approval, notes: str | None) -> Approval:
+    """Rejects a request, and fails its job. It checks nothing."""
     approval = _answer(state, caller, approval, ApprovalStatus.REJECTED, notes)
     cause = ": ".join(filter(None, [f"rejected by {caller.name}", approval.review_notes]))
     finish(state, state.jobs[approval.job_id], Status.FAILED, caller.name, cause)
@@ -249,55 +239,10 @@ def _refuse(state: State, caller: User, approval: Approval, notes: str | None) -
 def approve_job(state: State, caller: User, job_id: str, notes: str | None) -> Approval:
     """Approves a job's open request, unless an edit has replaced the one that was read."""
     job = require(state, job_id)
-    request = _pending_request(state, caller, request_of(job))
+    request = pending_request(state, caller, request_of(job))
     if request.change:
         raise WrongState(f"job {job.id} {_what_changed(job, request)}")
     return approve(state, caller, request.id, notes)
-
-
-def answer_group(
-    state: StateView,
-    caller: User,
-    group: GroupRef,
-    yes: bool,
-    notes: str | None,
-    as_of: int | None = None,
-) -> Steps[Prepared[list[JobRecord]]]:
-    """Answers every open request of a sweep, or none. The result is their jobs.
-
-    `as_of` is the newest of those requests when they were read. A sweep that an edit or a retry has
-    changed is approved only with it.
-    """
-    state.bulk.require_settled(state.unfinished_ids(group.id), group.id)
-    if (question := question_about(state, group.member)) is None:
-        raise WrongState(f"no job of {group.id} awaits approval")
-    yield from pause_if_large(question.jobs)
-    blocked = [job for job in state.unfinished_in(group.id) if job.status is Status.BLOCKED]
-    if not blocked or max(job.approval_id or 0 for job in blocked) > question.newest_id:
-        raise Overtaken(f"a job of {group.id}")
-    ids, requests = [job.id for job in blocked], [job.approval_id for job in blocked]
-    added: dict[int, float] = {}
-    yield from map_in_steps(blocked, lambda job: _pending_request(state, caller, request_of(job)))
-    if yes:
-        yield from _refuse_if_mixed(group, blocked)
-        _refuse_if_unread(state, group, question, as_of)
-        added = yield from _check_approvable(state, caller, blocked, group.id)
-
-    def commit(state: State, change_id: int) -> list[JobRecord]:
-        state.bulk.require_settled(ids, group.id)
-        if [job.approval_id for job in blocked] != requests:
-            raise Overtaken(f"a job of {group.id}")
-        blocking = added.keys() & (budget.id for budget in state.spending.blocking(blocked[0]))
-        if budgets.lacks_room(state, {each: added[each] for each in blocking}):
-            raise Overtaken("what is left of a budget")
-        answer = AnswerEach(caller.id, yes, notes, question.newest_id)
-        change = BulkChange(answer, len(ids), group.id, reserved=added)
-        with state.bulk.next_slice(state.bulk.begin(change_id, change, ids)) as part:
-            for job in filter(None, map(state.jobs.get, part.job_ids)):
-                answer_one(state, job, answer)
-        return blocked
-
-    return Prepared(commit, slices_of_ids(ids))
 
 
 def refuse_name(given: str, found_id: str) -> None:
@@ -322,45 +267,7 @@ def _what_changed(job: JobRecord, request: Approval) -> str:
     )
 
 
-def _refuse_if_unread(
-    state: StateView, group: GroupRef, question: Question, as_of: int | None
-) -> None:
-    """Refuses to approve a sweep that has changed since the approver read request `as_of`."""
-    if as_of is not None and find(state, as_of).group_id != group.id:
-        raise Invalid(f"request {as_of} is not one of {group.id}")
-    if question.change and (as_of is None or as_of < question.newest_id):
-        raise WrongState(
-            f"{group.id} has changed ({question.change.describe()}), and now asks for "
-            f"{question.summary}; to approve that: dibs approval approve {question.reference}"
-        )
-
-
-def _refuse_if_mixed(group: GroupRef, jobs: Sequence[JobRecord]) -> Steps[None]:
-    """Refuses to approve a group whose jobs differ.
-
-    Lists show one job for a whole group, so an edited job could pass unseen behind it.
-    """
-    kinds: dict[object, list[JobRecord]] = defaultdict(list)
-
-    def sort(job: JobRecord) -> None:
-        spec = job.spec
-        size = spec.request, spec.replicas, spec.cloud, spec.own_time_limit, spec.retries
-        kinds[size, spec.queue, spec.preemptible, spec.cwd, spec.image].append(job)
-
-    yield from map_in_steps(jobs, sort)
-    most, *fewer = sorted(kinds.values(), key=len, reverse=True)
-    odd = [job for kind in fewer for job in kind]
-    if odd:
-        named = yield from map_in_steps(
-            odd, lambda job: f"request {job.approval_id} (job {job.id}: {demand_of(job)})"
-        )
-        raise WrongState(
-            f"the jobs of {group.id} differ; first answer {listing(named)}, and then the other "
-            f"{len(most):,} (each {demand_of(most[0])})"
-        )
-
-
-def _check_approvable(
+def check_approvable(
     state: StateView, caller: User, jobs: Sequence[JobRecord], subject: str
 ) -> Steps[dict[int, float]]:
     """Returns what the jobs would add to each budget."""
@@ -412,7 +319,7 @@ def demand_of(job: JobRecord) -> str:
     return Demand.of(job.spec).describe()
 
 
-def _pending_request(state: StateView, caller: User, approval_id: int) -> Approval:
+def pending_request(state: StateView, caller: User, approval_id: int) -> Approval:
     """Returns a request, or refuses if the caller cannot answer it now."""
     approval = find(state, approval_id)
     require_role(caller, approval.approver_level, f"answering request {approval_id}")

@@ -7,8 +7,8 @@ from dibs.control.execution import dependencies
 from dibs.control.jobs import (
     actions,
     admission,
-    approvals,
     edits,
+    group_approvals,
     group_edits,
     reorder,
     restore_holds,
@@ -76,7 +76,7 @@ def _apply(state: State, job: JobRecord, action: bulk.BulkAction) -> None:
         case bulk.PrioritiseEach(actor, priority) if is_waiting:
             actions.override_priority(state, actor, job, priority)
         case bulk.AnswerEach():
-            approvals.answer_one(state, job, action)
+            group_approvals.answer_one(state, job, action)
         case bulk.FreeEach(cause) if is_waiting:
             dependencies.note_met(state, job, cause)
         case bulk.RescheduleEach():

@@ -11,6 +11,7 @@ from dibs.control.jobs import (
     admission,
     approvals,
     edits,
+    group_approvals,
     group_edits,
     reorder,
     restore_holds,
@@ -117,7 +118,7 @@ CHANGES = {
     "move": ({}, move_last_ahead),
     "approve": (
         {"requires_approval": True},
-        lambda s, group: s.do_in_steps(approvals.answer_group, ALICE, group, True, None),
+        lambda s, group: s.do_in_steps(group_approvals.answer_group, ALICE, group, True, None),
     ),
     "retry": (
         {"cancelled": True},
@@ -477,14 +478,14 @@ def test_a_sweep_can_be_rejected_though_its_budget_is_overdrawn(rig, size):
     rig.submit(time_limit="2h")
     group, ids = sweep(rig, array=f"1-{size}", requires_approval=True)
     rig.run(budgets.set_budget, budgets.BudgetForm(user=ALICE.name, gpu_hours=1))
-    rig.run_in_steps(approvals.answer_group, group, False, None)
+    rig.run_in_steps(group_approvals.answer_group, group, False, None)
     assert rig.statuses(*ids) == ["failed"] * size
 
 
 def test_no_request_expires_once_its_sweep_has_been_approved(rig):
     rig.submit()
     group, ids = sweep(rig, requires_approval=True)
-    approved = at_once(approvals.answer_group(rig.state, ALICE, group, True, None))
+    approved = at_once(group_approvals.answer_group(rig.state, ALICE, group, True, None))
     begin(rig, lambda state, _: in_this_turn(state, approved))
     rig.wait(EXPIRY_SECONDS + 1)
     assert rig.statuses(*ids) == ["pending"] * SIZE

@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.control.drafting.spec import redraft
-from dibs.control.jobs import actions, approvals, edits, lookup
+from dibs.control.jobs import actions, approvals, edits, group_approvals, lookup
 from dibs.control.policy import approval_rules, budgets, server_settings
 from dibs.control.policy.approval_rules import RuleForm
 from dibs.control.policy.budgets import BudgetForm
@@ -270,9 +270,9 @@ def test_an_edited_job_is_not_approved_behind_the_rest_of_its_sweep(rig, ada):
     found = lookup.resolve(rig.state, ALICE, group)
     both = rf"request 4 \(job {ids[1]}: 2 GPUs, up to 7d.*the other 2 \(each 0 GPUs, up to 1m"
     with pytest.raises(WrongState, match=both):
-        rig.run_in_steps(approvals.answer_group, found, True, None)
+        rig.run_in_steps(group_approvals.answer_group, found, True, None)
     rig.run(approvals.reject, rig.job(ids[1]).approval_id, None)
-    assert len(rig.run_in_steps(approvals.answer_group, found, True, None)) == 2
+    assert len(rig.run_in_steps(group_approvals.answer_group, found, True, None)) == 2
 
 
 def test_a_default_time_limit_stays_with_its_queue_and_a_stated_one_with_its_job(rig):

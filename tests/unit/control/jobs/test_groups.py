@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dibs.control.drafting.spec import draft_retry
-from dibs.control.jobs import actions, admission, approvals, group_edits, lookup
+from dibs.control.jobs import actions, admission, group_approvals, group_edits, lookup
 from dibs.control.jobs.admission import Idempotency
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import BudgetForm
@@ -278,8 +278,8 @@ def test_a_sweep_is_approved_at_once_but_not_by_its_own_lead(rig):
     group, ids = rig.sweep(lead, array="0-2", requires_approval=True, max_parallel=2)
     found = lookup.resolve(rig.state, ALICE, group)
     with pytest.raises(Forbidden):
-        rig.run_in_steps(approvals.answer_group, found, True, None, caller=lead)
-    rig.run_in_steps(approvals.answer_group, found, True, None)
+        rig.run_in_steps(group_approvals.answer_group, found, True, None, caller=lead)
+    rig.run_in_steps(group_approvals.answer_group, found, True, None)
     assert rig.statuses(*ids) == ["running", "running", "pending"]
 
 
@@ -307,7 +307,7 @@ def test_a_hold_on_a_sweep_outlasts_its_approval(rig):
     group_id, ids = rig.sweep(array="0-1", requires_approval=True)
     group = lookup.resolve(rig.state, ALICE, group_id)
     rig.run(actions.set_group_held, group, True)
-    rig.run_in_steps(approvals.answer_group, group, True, None)
+    rig.run_in_steps(group_approvals.answer_group, group, True, None)
     assert rig.statuses(*ids) == ["pending"] * 2
     rig.run(actions.set_group_held, group, False)
     assert rig.statuses(*ids) == ["running"] * 2

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import draft_retry
-from dibs.control.jobs import actions, approvals, lookup
+from dibs.control.jobs import actions, approvals, group_approvals, lookup
 from dibs.control.jobs.admission import admit
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import Payload
@@ -32,7 +32,7 @@ def retry(rig, job_id, **options):
 
 def approve_sweep(rig, group_id, as_of=None):
     group = lookup.resolve(rig.state, ALICE, group_id)
-    return rig.run_in_steps(approvals.answer_group, group, True, None, as_of)
+    return rig.run_in_steps(group_approvals.answer_group, group, True, None, as_of)
 
 
 def test_after_edits_neither_the_jobs_id_nor_the_old_request_approves_it(rig):
