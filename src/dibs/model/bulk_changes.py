@@ -161,3 +161,4 @@ class BulkChange(Struct, frozen=True, omit_defaults=True):
     shared: SharedParts | None = None
     queues: frozenset[str] = frozenset()  # that its jobs are put in
     reserved: dict[int, float] = {}  # what its jobs will add to each budget, by the budget's id
+    cancel: CancelEach | None = None  # for a submission's jobs that are added from now on

@@ -9,7 +9,7 @@ from dibs.control.permissions import changeable, require_role
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
-from dibs.model.bulk_changes import CancelEach, HoldEach, PrioritiseEach
+from dibs.model.bulk_changes import AdmitEach, CancelEach, HoldEach, PrioritiseEach
 from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
@@ -50,15 +50,16 @@ def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[Jo
             (running if job.status is Status.RUNNING else waiting).append(job)
     _audit(state, caller, "cancel", running + waiting)
     # However many there are, those that run are stopped at once.
-    action, seconds = (
-        CancelEach(caller.name, cancelled_by(caller.name)),
-        state.settings.cancel_settle_seconds,
-    )
+    action, seconds = _cancel_by(caller), state.settings.cancel_settle_seconds
     for job in (*running, *state.bulk.defer_if_large(action, waiting)):
         stopping = job.id if job.running_attempt else None
         cancel_one(state, job, action.actor, action.cause)
         state.cancel_pause.cancelled(job.user_id, stopping, state.now(), seconds)
     return jobs
+
+
+def _cancel_by(caller: User) -> CancelEach:
+    return CancelEach(caller.name, cancelled_by(caller.name))
 
 
 def cancel_one(state: State, job: JobRecord, actor: str, cause: str) -> None:
@@ -72,26 +73,51 @@ def cancel_one(state: State, job: JobRecord, actor: str, cause: str) -> None:
 
 
 def cancel_all(
-    state: State, caller: User, statuses: frozenset[Status], owner_id: int | None
+    state: State,
+    caller: User,
+    statuses: frozenset[Status],
+    owner_id: int | None,
+    is_held_up: bool = False,
 ) -> Sequence[JobRecord]:
-    """Cancels the jobs in these states of one user or, given None, of everyone."""
-    state.bulk.require_admitted(lambda admission: owner_id in (None, admission.user_id))
+    """Cancels the jobs in these states of one user or, given None, of everyone.
+
+    It waits for their submissions, unless a full disk has held those up.
+    """
+
+    def is_meant(admission: AdmitEach) -> bool:
+        return owner_id in (None, admission.user_id)
+
+    takes_the_rest = is_held_up and statuses >= {Status.PENDING, Status.BLOCKED}
+    if not takes_the_rest and statuses != {Status.RUNNING}:
+        state.bulk.require_admitted(is_meant)
     owned = (job for job in state.jobs.values() if owner_id in (None, job.user_id))
-    return cancel(state, caller, [job for job in owned if job.status in statuses])
+    jobs = cancel(state, caller, [job for job in owned if job.status in statuses])
+    if takes_the_rest:
+        state.bulk.cancel_rest(is_meant, _cancel_by(caller))
+    return jobs
 
 
 def cancel_named(
-    state: State, caller: User, targets: Sequence[str | GroupRef]
+    state: State, caller: User, targets: Sequence[str | GroupRef], is_held_up: bool = False
 ) -> Sequence[JobRecord]:
-    """Cancels the jobs with these ids, and the unfinished jobs of these groups."""
-    jobs: list[JobRecord] = []
+    """Cancels the jobs with these ids, and the unfinished jobs of these groups.
+
+    It waits until all of a group's jobs have been added, unless a full disk has held that up.
+    """
+    jobs, groups = list[JobRecord](), set[str]()
     for target in targets:
-        if isinstance(target, GroupRef):
-            jobs += unfinished_of(state, caller, target)
-        else:
+        if not isinstance(target, GroupRef):
             jobs.append(require(state, target))
+        elif is_held_up:
+            changeable(caller, target.member)
+            groups.add(target.id)
+            jobs += state.unfinished_in(target.id)
+        else:
+            jobs += unfinished_of(state, caller, target)
     once_each = jobs if len(targets) == 1 else list({job.id: job for job in jobs}.values())
-    return cancel(state, caller, once_each)
+    cancel(state, caller, once_each)
+    state.bulk.cancel_rest(lambda admission: admission.group_id in groups, _cancel_by(caller))
+    return once_each
 
 
 def cancel_waiting(state: State, caller: User, job_id: str) -> JobRecord:

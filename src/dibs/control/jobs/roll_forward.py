@@ -22,15 +22,19 @@ from dibs.model.job import JobRecord
 from dibs.model.states import Status
 
 
-def advance(state: State) -> NoRoom | None:
+def advance(state: State, is_held_up: bool = False) -> NoRoom | None:
     """Applies one slice. A full disk holds up only submissions.
 
     If those are all that is left, it returns the error, since raising it would drop the state.
+    Once one `is_held_up`, they go last, since a disk with a little room fails their commits.
     """
     state.bulk.discard_some()
     no_room = None
+    others_first = is_held_up and not all(u.is_admission for u in state.bulk.underway.values())
     for _ in range(len(state.bulk.underway)):
         underway = state.bulk.next_due()
+        if underway.is_admission and others_first:
+            continue
         try:
             if underway.is_admission:
                 state.store.database.require_room()
@@ -47,7 +51,13 @@ def _apply_slice(state: State, underway: Underway, part: bulk.Slice) -> list[str
     """Returns the ids of the slice's jobs."""
     match action := underway.change.action:
         case bulk.AdmitEach():
-            return [job.id for job in admission.add_slice(state, underway, action, part)]
+            added = admission.add_slice(state, underway, action, part)
+            if cancel := underway.change.cancel:
+                for job in added:
+                    if not (job.ended or job.id in state.blamed):
+                        with blaming(job.id):
+                            _apply(state, job, cancel)
+            return [job.id for job in added]
         case bulk.EditEach():
             edits.apply_slice(state, underway, action, part)
         case bulk.AnnotateEach():

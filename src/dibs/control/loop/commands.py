@@ -1,7 +1,8 @@
 """Sees a command through: in one turn or, if it changes very many jobs, in many short ones."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -14,7 +15,7 @@ from dibs.control.state.bulk.steps import Steps, between_turns
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.bulk_changes import AdmitEach, Slice
-from dibs.model.errors import Unavailable
+from dibs.model.errors import NoRoom, Unavailable
 
 # The event loop has this long between two slices, for requests that take several of its rounds.
 _BETWEEN_SLICES_SECONDS = 0.002
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 
 class _InTurn(Protocol):
-    def __call__(self, command: Callable[[State], T], /) -> Awaitable[T]: ...
+    def __call__(self, command: Callable[[State], T], /) -> asyncio.Future[T]: ...
 
 
 class _Reloaded(Overtaken):
@@ -45,6 +46,12 @@ class CommandRunner:
         self._advancing: asyncio.Task[None] | None = None
         self._waiters: dict[int, list[asyncio.Future[None]]] = {}  # by change
         self._trouble: Unavailable | None = None  # why the last slice could not be stored
+        self._is_held_up = False
+        self._has_begun = asyncio.Event()  # set by a new change, which ends a pause after trouble
+
+    def is_held_up(self) -> bool:
+        """Whether a full disk has held up the changes that are under way."""
+        return self._is_held_up
 
     def follow(self, state: StateView) -> None:
         """Goes on with the changes that are under way. Call it after each turn."""
@@ -68,6 +75,7 @@ class CommandRunner:
             except Unsettled as refusal:
                 await self._await_end(refusal.change_id, _EARLIER_CHANGE)
         for change_id in begun:
+            self._has_begun.set()
             await self._await_end(change_id, "the change")
         return result
 
@@ -139,9 +147,8 @@ class CommandRunner:
             for part in prepared.slices:
                 await self._in_turn(partial(on_same_state, partial(stage, part)))
             result: T = await self.do(partial(on_same_state, commit))
-        except BaseException:
-            tidying = asyncio.ensure_future(self._in_turn(abandon))
-            tidying.add_done_callback(lambda done: done.cancelled() or done.exception())
+        except (Exception, asyncio.CancelledError):
+            self._in_turn(abandon).cancel()  # it runs all the same, with nobody to hear how it went
             raise
         return result
 
@@ -159,9 +166,9 @@ class CommandRunner:
         pause, has_work = _BETWEEN_SLICES_SECONDS, True
         try:
             while has_work:
-                await asyncio.sleep(pause)
+                await self._pause(pause)
                 try:
-                    await self._in_turn(roll_forward.advance)
+                    await self._in_turn(partial(roll_forward.advance, is_held_up=self._is_held_up))
                     bulk = self._state().bulk
                     pause, self._trouble = _BETWEEN_SLICES_SECONDS, None
                     has_work, ended = bulk.has_work, self._waiters.keys() - bulk.underway.keys()
@@ -169,10 +176,20 @@ class CommandRunner:
                     pause = min(max(2 * pause, _FIRST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
                     unknown = Unavailable("the server cannot go on; its log says why")
                     self._trouble = error if isinstance(error, Unavailable) else unknown
+                    self._is_held_up |= isinstance(error, NoRoom)
                     ended = set(self._waiters)
                 for change_id in ended:
                     for done in self._waiters.pop(change_id):
                         if not done.done():
                             done.set_result(None)
         finally:
-            self._advancing = None
+            self._advancing, self._is_held_up = None, False
+
+    async def _pause(self, seconds: float) -> None:
+        if self._trouble:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._has_begun.wait()
+        else:
+            await asyncio.sleep(seconds)
+        self._has_begun.clear()

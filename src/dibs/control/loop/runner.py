@@ -56,6 +56,7 @@ class ControlLoop:
         commands = CommandRunner(self._in_turn, lambda: self.state)
         self.do, self.do_in_steps = commands.do, commands.do_in_steps
         self.await_settled, self.await_admitted = commands.await_settled, commands.await_admitted
+        self.is_held_up = commands.is_held_up
         self.after_turn.append(commands.follow)
 
     @property
@@ -102,11 +103,12 @@ class ControlLoop:
         if self._controller.has_hand_overs():
             self._turn()
 
-    async def _in_turn(self, command: Callable[[State], T]) -> T:
+    def _in_turn(self, command: Callable[[State], T]) -> asyncio.Future[T]:
+        """Has the next turn run a command, even if the future is cancelled."""
         done: asyncio.Future[T] = self._loop.create_future()
         self._piled_up.append((command, done))
         self._wake()
-        return await done
+        return done
 
     @contextmanager
     def watching(self, job_id: str) -> Iterator[asyncio.Event]:

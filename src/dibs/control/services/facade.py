@@ -33,7 +33,7 @@ from dibs.control.state.bulk import steps
 from dibs.control.state.bulk.steps import Steps, between_turns, map_in_steps
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
-from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
+from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, Unavailable, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level, User
@@ -114,12 +114,15 @@ class Service:
         await cloud.take_webhook(headers, body)
 
     async def cancel(self, caller: User, targets: Sequence[str | GroupRef]) -> list[JobRecord]:
-        return await self._after_stopping(await self.do(actions.cancel_named, caller, targets))
+        jobs = await self.do(actions.cancel_named, caller, targets, self._loop.is_held_up())
+        return await self._after_stopping(jobs)
 
     async def cancel_all(
         self, caller: User, statuses: frozenset[Status], owner_id: int | None
     ) -> list[JobRecord]:
-        jobs = await self.do(actions.cancel_all, caller, statuses, owner_id)
+        jobs = await self.do(
+            actions.cancel_all, caller, statuses, owner_id, self._loop.is_held_up()
+        )
         return await self._after_stopping(jobs)
 
     async def result_of(self, caller: User, name: str) -> JobResult | GroupResult:
@@ -173,9 +176,10 @@ class Service:
             chosen = [job for job in jobs if job.status in (wanted.statuses or {*Status})]
             try:
                 deleted += await self.do(actions.purge, caller, chosen)
-            except NoRoom:
-                if len(due) <= 1:
-                    raise
+            except Unavailable as error:
+                if len(due) <= 1 or not isinstance(error, NoRoom):
+                    left = plural(len(numbers) - done, "job")
+                    raise type(error)(f"{error}; {left} not deleted yet") from None
                 portion = len(due) // 2  # even deleting takes room, until it is committed
             else:
                 done += len(due)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -30,10 +31,11 @@ from dibs.control.state.bulk.steps import at_once
 from dibs.manifests.queues import read_manifests
 from dibs.model.approvals import EXPIRY_SECONDS
 from dibs.model.bulk_changes import hold_key
-from dibs.model.errors import DibsError, NoRoom, Rejected, WrongState
+from dibs.model.errors import DibsError, NoRoom, Rejected, Unavailable, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Dependency, JobFilter
 from dibs.model.notifications import Destination
+from dibs.model.states import UNFINISHED
 from dibs.model.submission import Edit, JobOptions, Submission
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.services import Served
@@ -150,14 +152,15 @@ def test_a_kill_after_any_commit_leaves_what_one_turn_would_or_nothing(tmp_path,
             rig.run(actions.cancel_named, [group])
         before = facts(rig)
 
-        def commit(changes, commit=rig.store.commit):
+        def commit(service, changes, commit=rig.store.commit):
             if len(made) == commits:
+                service._loop.after_turn.clear()  # a dead server begins nothing more
                 asyncio.get_running_loop().stop()
                 raise Killed
             made.append(commit(changes))
 
         async def ask(service):
-            rig.store.commit = commit
+            rig.store.commit = partial(commit, service)
             await change(service, group)
 
         with suppress(Killed, RuntimeError):
@@ -649,3 +652,85 @@ def test_a_change_to_a_job_waits_for_its_sweeps_change_behind_another_sweeps(rig
     begin(rig, actions.set_group_held, own, True)
     with pytest.raises(Unsettled):
         begin(rig, actions.set_held, ids[-1], False)
+
+
+async def hold_up_sweep(rig, service, monkeypatch, **options):
+    """Returns a sweep of which a nearly full disk has taken only the first slice."""
+
+    def commit(changes, commit=rig.store.commit):
+        if any((job.array_index or 0) > SLICE for job in changes.new_jobs.values()):
+            raise NoRoom("the disk is full")
+        commit(changes)
+
+    monkeypatch.setattr(rig.store, "commit", commit)
+    monkeypatch.setattr(commands, "_FIRST_RETRY_SECONDS", 3600)
+    with pytest.raises(NoRoom, match="the change is stored"):
+        await service.submissions.submit(ALICE, Submission(**SWEEP | options), None)
+    return GroupRef((last := stored(rig)[-1]).group_id, last)
+
+
+def test_a_large_cancel_passes_a_submission_whose_commits_fail(rig, monkeypatch):
+    rig.submit()
+    group, ids = sweep(rig)
+
+    async def ask(service):
+        await hold_up_sweep(rig, service, monkeypatch)
+        await asyncio.wait_for(service.cancel(ALICE, [group]), 20)
+        return rig.statuses(*ids)
+
+    assert served(rig, ask) == ["cancelled"] * SIZE
+
+
+@pytest.mark.parametrize("options", [{}, {"requires_approval": True}])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_sweep_that_a_full_disk_holds_up_can_be_cancelled(rig, monkeypatch, is_named, options):
+    other = rig.submit(BOB)
+
+    async def ask(service):
+        group = await hold_up_sweep(rig, service, monkeypatch, **options)
+        if is_named:
+            return await asyncio.wait_for(service.cancel(ALICE, [group]), 20)
+        return await asyncio.wait_for(service.cancel_all(ALICE, UNFINISHED, ALICE.id), 20)
+
+    assert len(served(rig, ask)) == SLICE
+    assert [job.status for job in stored(rig)] == ["running"] + ["cancelled"] * SIZE
+    assert (list(rig.backend.launches), rig.state.approvals) == ([other], {})
+
+
+def test_a_deletion_that_is_cut_short_says_so_and_changes_no_outcome(rig):
+    group, ids = sweep(rig)
+    for job in ids:
+        rig.end(job, exit_code=int(job == ids[-1]))
+
+    def commit(changes, commit=rig.store.commit):
+        if changes.deleted_jobs and len(stored(rig)) < SIZE:
+            raise Unavailable("the database is locked")
+        commit(changes)
+
+    rig.store.commit = commit
+    with pytest.raises(Unavailable, match=f"locked; {SIZE - SLICE} jobs not deleted yet"):
+        served(rig, lambda service: service.delete_group(ALICE, group))
+    assert [job.id for job in stored(rig)] == ids[:-SLICE]
+    assert rig.state.count_members(group.id) == {"failed": 1, "completed": SIZE - 1}
+    assert rig.statuses(follower := rig.submit(after=[group.id])) == ["cancelled"]
+    assert served(rig, lambda service: service.delete_group(ALICE, group)) == SIZE - SLICE
+    assert [job.id for job in stored(rig)] == [follower]
+
+
+def test_a_request_that_is_cancelled_while_it_stages_leaves_no_task_and_no_slice(rig):
+    def slices():
+        return sql(rig.db, "SELECT key FROM records WHERE kind LIKE 'bulk%'")
+
+    async def ask(service):
+        asking = asyncio.create_task(service.submissions.submit(ALICE, Submission(**SWEEP), None))
+        while not slices():
+            await asyncio.sleep(0)
+        at_its_end = []
+        asking.cancel()
+        asyncio.get_running_loop().call_soon(lambda: at_its_end.extend(asyncio.all_tasks()))
+        while slices():
+            await asyncio.sleep(0)
+        return set(at_its_end) - {asking, asyncio.current_task()}
+
+    assert served(rig, ask) == set()
+    assert stored(rig) == []

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.control.state.bulk.steps import is_large, slices_of
 from dibs.model.bulk_changes import (
@@ -164,6 +165,14 @@ class BulkChanges:
         if underway.slices:
             underway.newcomers = job_ids
             self._scheduler.apply(SetWithheld(job_ids, True))
+
+    def cancel_rest(self, is_meant: Callable[[AdmitEach], bool], cancel: CancelEach) -> None:
+        """Has the jobs that such submissions have yet to add cancelled as they are added."""
+        for change_id, action, _ in self._admissions():
+            if is_meant(action):
+                underway = self.underway[change_id]
+                underway.change = replace(underway.change, cancel=cancel)
+                self._changes().records[CHANGE_RECORD, str(change_id)] = underway.change
 
     # Applying it
 
