@@ -115,7 +115,7 @@ def _prepare(
         drafts = list((yield from group_edits.in_drafts(drafts, group_edit)))
         if edit.name and state.prerequisites.any_takes_turns():
             renamed = yield from _trials(queued, drafts, keep_awaits=not states_dependencies(edit))
-            _check_name(state, renamed)
+            refuse_name_circle(state, renamed)
     if queued and stated_in(per_job):
         revised = yield from _revise(state, caller, queued, drafts, per_job)
 
@@ -123,7 +123,7 @@ def _prepare(
         some_ran = len(queued) < len(jobs) or any(job.status not in _WAITING for job in queued)
         if of_group:
             group_edits.confirm(state, of_group)
-            _check_name(state, renamed)
+            refuse_name_circle(state, renamed)
         warnings = revised.commit(state, change_id) if revised else []
         if of_group:
             group_edits.change(state, caller, of_group)
@@ -278,10 +278,10 @@ def _check_order(state: StateView, trials: Sequence[JobRecord], edit: Edit) -> N
         dependencies.refuse_circle(state, trials, outlook.awaits)
         trials[0].awaits = outlook.awaits  # for the plan of a booking
     if stated_in(edit).keys() & {"name", "one_at_a_time"}:
-        _check_name(state, trials)
+        refuse_name_circle(state, trials)
 
 
-def _check_name(state: StateView, trials: Sequence[JobRecord]) -> None:
+def refuse_name_circle(state: StateView, trials: Sequence[JobRecord]) -> None:
     """Refuses a name, or `one_at_a_time`, by which namesakes would wait for each other."""
     if trials:
         namesakes = set(state.prerequisites.earlier_namesakes(trials[0])) - {j.id for j in trials}

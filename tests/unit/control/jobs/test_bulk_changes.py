@@ -654,6 +654,16 @@ def test_a_change_to_a_job_waits_for_its_sweeps_change_behind_another_sweeps(rig
         begin(rig, actions.set_held, ids[-1], False)
 
 
+def test_a_sweep_is_not_retried_in_turn_with_a_namesake_that_follows_it(rig):
+    earlier, (group, ids) = rig.submit(name="x", at="+1h"), sweep(rig, name="x")
+    following = Edit(after_any=[group.id])
+    served(rig, lambda s: s.editing.edit(ALICE, rig.job(earlier), following))
+    rig.end(ids[0], exit_code=1)
+    in_turn = JobOptions(one_at_a_time=True)
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        served(rig, lambda s: s.retries.retry_group(ALICE, group.id, False, in_turn, None))
+
+
 async def hold_up_sweep(rig, service, monkeypatch, **options):
     """Returns a sweep of which a nearly full disk has taken only the first slice."""
 

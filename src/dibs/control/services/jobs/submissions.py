@@ -20,7 +20,7 @@ from dibs.control.drafting.spec import (
     draft_submission,
 )
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission, admission_checks, group_edits, previews
+from dibs.control.jobs import admission, admission_checks, edits, group_edits, previews
 from dibs.control.jobs.admission import Admitted, Idempotency
 from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow, warn_of_references
@@ -255,6 +255,8 @@ class Submissions:
                 if once and (earlier := admission.find_repeated(state, owner, once)):
                     return earlier
                 group_edits.confirm(state, checked)
+                if old := state.find(edited[0].retry_of or ""):  # a retry has its group's turn
+                    edits.refuse_name_circle(state, [replace(old, spec=edited[0].spec, awaits=())])
                 admitted = prepared.commit(state, change_id)
                 group_edits.change(state, caller, checked, [job.id for job in admitted.jobs])
                 return admitted
