@@ -90,6 +90,7 @@ class Message(Struct, frozen=True, kw_only=True):
     tried_at: float | None = None
     error: str | None = None
     stands_for: int = 1  # how many notices it sums up
+    is_open: bool = False  # not to be sent yet, since a bulk cancel may add to it
 
 
 def check_url(url: str) -> str:

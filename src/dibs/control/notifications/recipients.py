@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from dibs.control.execution.interventions import WARNING, subject_of
 from dibs.control.execution.silence import UNWATCHED
 from dibs.control.jobs.approvals import question_about
@@ -30,14 +32,14 @@ _TOPIC_OF = {
     WARNING: Topic.WARNING,
 }
 _ENDS = (Topic.COMPLETED, Topic.FAILED, Topic.CANCELLED)
-# More of one topic than this in one turn, as from a batch or `cancel --all`, share a message.
+# More of one topic than this in one turn, or in all the slices of a cancel, share a message.
 _MOST_AT_ONCE = 5
 
 
 def follow(state: State) -> None:
     """Posts the messages for this turn's events."""
     batches: dict[tuple[Lane, Topic | None], list[Message]] = defaultdict(list)
-    now, wall = state.now(), state.clock.wall()
+    now, wall, is_cancelling = state.now(), state.clock.wall(), state.bulk.is_cancelling()
     for notice, destinations in _notices(state):
         # Several people may have the same URL, such as a shared channel. It gets one message.
         for to in {d.url: d for d in destinations[::-1] if d.takes(notice.topic)}.values():
@@ -45,12 +47,25 @@ def follow(state: State) -> None:
             message = Message(id=number, to=to, notice=notice, created_at=wall, since=now, due=now)
             batches[lane_of(to), notice.topic].append(message)
     messages: list[Message] = []
-    for (_, topic), batch in batches.items():
+    for (lane, topic), batch in batches.items():
+        earlier: list[Message] = []
+        if topic is Topic.CANCELLED:
+            earlier = state.outbox.open_in(lane)
+            batch[:] = [replace(message, is_open=is_cancelling) for message in batch]
+        count = sum(message.stands_for for message in earlier) + len(batch)
         # Failures are never merged, since each quotes its own log.
-        is_flood = len(batch) > _MOST_AT_ONCE and topic is not Topic.FAILED
-        messages += [merged(batch)] if is_flood else batch
+        if count <= _MOST_AT_ONCE or topic is Topic.FAILED:
+            messages += batch
+        elif earlier:
+            for message in earlier[1:]:
+                state.outbox.remove(message)
+            state.outbox.put(merged(earlier + batch))
+        else:
+            messages.append(merged(batch))
     for message in sorted(messages, key=lambda message: message.id):
         state.outbox.post(message)
+    if not is_cancelling:
+        state.outbox.close_all()
 
 
 def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:

@@ -51,10 +51,21 @@ class Outbox:
         for message in sorted(self.messages.values(), key=lambda message: message.id):
             self._ids_with_status(message).append(message.id)
         self.changed_lanes = set(self.lanes)  # for the OutboxSender to look at
+        self._open_ids = {message.id for message in self.messages.values() if message.is_open}
 
     def first_in(self, lane: Lane) -> Message | None:
+        """Returns the message to send next. One that is open holds up its lane."""
         ids = self.lanes.get(lane)
-        return self.messages[str(ids[0])] if ids else None
+        return self.messages[str(ids[0])] if ids and ids[0] not in self._open_ids else None
+
+    def open_in(self, lane: Lane) -> list[Message]:
+        ids = self.lanes.get(lane, [])
+        return [self.messages[str(each)] for each in ids if each in self._open_ids]
+
+    def close_all(self) -> None:
+        """Lets the open messages be sent."""
+        for message_id in sorted(self._open_ids):
+            self.put(replace(self.messages[str(message_id)], is_open=False))
 
     def of(self, user_id: int | None) -> list[Message]:
         """Returns a user's messages or, given None, everyone's, newest first."""
@@ -80,10 +91,15 @@ class Outbox:
             if len(ids) > KEPT.get(message.status, len(ids)):
                 self.remove(self.messages[str(ids[0])])
         self.messages.put(message.id, message)
+        if message.is_open:
+            self._open_ids.add(message.id)
+        else:
+            self._open_ids.discard(message.id)
         self.changed_lanes.add(lane_of(message.to))
 
     def remove(self, message: Message) -> None:
         self.messages.remove(message.id)
+        self._open_ids.discard(message.id)
         self._ids_with_status(message).remove(message.id)
         if not self.lanes.get(lane := lane_of(message.to), True):
             del self.lanes[lane]

@@ -3,12 +3,14 @@
 import pytest
 
 from dibs.control.drafting.spec import draft_retry
-from dibs.control.jobs import actions, admission, approvals
+from dibs.control.jobs import actions, admission, approvals, roll_forward
 from dibs.control.people import users
 from dibs.control.services import notifications
+from dibs.control.state.bulk import steps
 from dibs.control.state.outbox import KEPT, MOST_WAITING
 from dibs.model.errors import Unavailable
 from dibs.model.notifications import Delivery, Destination, LogRef, Topic
+from dibs.model.states import Status
 from dibs.model.submission import JobOptions
 from dibs.notify.messages import Result, Verdict
 from tests.support.rig import ALICE, BOB, Rig
@@ -181,3 +183,30 @@ def test_a_server_that_was_off_for_days_does_not_give_up_at_its_first_try(rig):
     rig.end(rig.submit(notify=URL))
     rig.wait(3 * 86400)
     assert note(rig, outbox(rig)[0], DOWN).status is Delivery.WAITING
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("slice_jobs", "count"), [(2, 5), (2, 9), (8, 17), (40, 130)])
+def test_a_cancel_in_slices_is_told_as_one_in_a_single_turn_would_be(
+    rig, monkeypatch, slice_jobs, count, restarts
+):
+    stand(rig, ALICE, URL)
+    ids = [rig.submit(hold=True) for _ in range(count)]
+    monkeypatch.setattr(steps, "SLICE_JOBS", slice_jobs)
+    waiting, lane = frozenset({Status.PENDING}), (ALICE.id, URL)
+    rig.controller.turn([lambda state: actions.cancel_all(state, ALICE, waiting, ALICE.id)])
+    rig.controller.turn([roll_forward.advance])
+    assert rig.state.bulk.underway and outbox(rig)
+    assert rig.state.outbox.first_in(lane) is None
+    if restarts:
+        rig.restart()
+    rig.finish_bulk_changes()
+    assert rig.state.outbox.first_in(lane) == outbox(rig)[0]
+    titles = [f"Job {each} (true) was cancelled" for each in ids]
+    if count <= 5:
+        assert news(rig) == [(URL, title) for title in titles]
+        return
+    (message,) = outbox(rig)
+    assert message.notice.title == f"{count} jobs were cancelled"
+    rest = ["and 30 more; `dibs list` shows them"] if count > 100 else []
+    assert message.notice.text.split("\n") == titles[:100] + rest

@@ -248,6 +248,9 @@ class BulkChanges:
         """Returns what is yet to be done to a job, the oldest change first."""
         return [each.change.action for each in self.underway.values() if job_id in each.job_ids]
 
+    def is_cancelling(self) -> bool:
+        return any(isinstance(each.change.action, CancelEach) for each in self.underway.values())
+
     def is_changing(self, group_id: str) -> bool:
         return any(each.change.group_id == group_id for each in self.underway.values())
 
