@@ -93,6 +93,16 @@ def plural(count: float, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def failure_cause(ending: str | None, error_line: str | None) -> str:
+    """Joins how a job ended and its error line, without the exit code that both may name."""
+    if not (ending and error_line) or error_line == ending:
+        return ending or error_line or ""
+    code, found, last_words = error_line.partition(", after: ")
+    if found and code.startswith("exit code ") and re.search(rf"{re.escape(code)}\b", ending):
+        return f"{ending}{found}{last_words}"
+    return f"{ending}: {error_line}"
+
+
 def listing(items: Sequence[object], most: int = 5) -> str:
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

@@ -127,3 +127,12 @@ def test_where_the_output_does_not_say_why_the_error_line_is_how_the_job_ended(
     shared, command, line
 ):
     assert shared.wait(shared.submit(*command))["error_line"] == line
+
+
+def test_a_failure_with_only_last_words_names_its_exit_code_once(shared, monkeypatch):
+    monkeypatch.setenv("DIBS_HOME", str(shared.home))
+    job = shared.submit("sh", "-c", "echo step 1; exit 7")
+    cause = "exit code 7, after: step 1"
+    assert shared.dibs("wait", job, code=None).stdout == f"{job} failed: {cause}\n"
+    with pytest.raises(dibs.JobFailed, match=f"did not complete: {cause}$"):
+        dibs.Client().job(job).wait(check=True)

@@ -11,7 +11,7 @@ import click
 
 from dibs.cli import gpu_words
 from dibs.cli.common import DURATION, JOB, STATUS_WORDS, TEXT, connect, examples, format_option
-from dibs.cli.jobs.listing import error_line, print_causes, progress
+from dibs.cli.jobs.listing import print_causes, progress
 from dibs.cli.jobs.show import at_position
 from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, print_json, say, saying_through
@@ -21,7 +21,7 @@ from dibs.client.groups import Group, outcome_of
 from dibs.client.jobs import Follower, Job, ends_of, list_jobs, retries_of, wait_for_end
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.states import UNFINISHED
-from dibs.model.text import listing, quote
+from dibs.model.text import failure_cause, listing, quote
 from dibs.model.units import parse_duration
 
 _TAIL_BYTES = 4096
@@ -108,9 +108,8 @@ def describe_end(job: Job | Group) -> str:
     error = job.get("error_message")  # a wait has only the outcome if the server has gone since
     if error and job["status"] == "cancelled":
         return f"{job['job_id']} was {error}"
-    cause = f": {error}" if error else ""
-    if said := error_line(job):
-        cause += ": " + said.removeprefix(f"exit code {job['exit_code']}, ")
+    said = failure_cause(error, job.get("error_line"))
+    cause = f": {said}" if said else ""
     if rank := re.match(r": rank ([1-9][0-9]*) ", cause):
         cause += f"; `dibs logs --rank {rank[1]} {job['job_id']}` has its output"
     return f"{job['job_id']} {job['status']}{cause}"

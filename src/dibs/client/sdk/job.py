@@ -15,7 +15,7 @@ from dibs.client.sdk.handle import Handle, View
 from dibs.client.sdk.options import SubmitOptions, Word, stated
 from dibs.client.sdk.sending import send_retry
 from dibs.model.errors import WrongState
-from dibs.model.text import printable
+from dibs.model.text import failure_cause, printable
 
 LONGEST_LINE = 2**20
 
@@ -186,8 +186,7 @@ class Job(Handle):
     def _failure(self, view: View) -> str:
         if view.get("deleted"):
             return f"it ended as {view['status']}, and has been deleted"
-        causes = dict.fromkeys([view["error_message"], view.get("error_line")])
-        return ": ".join(filter(None, causes))
+        return failure_cause(view["error_message"], view.get("error_line"))
 
     def _view(self) -> View:
         if self._ended:

@@ -9,7 +9,7 @@ from dibs.model.failure_causes import by_cause
 from dibs.model.job import Event, JobRecord
 from dibs.model.notifications import LogRef, Notice, Topic
 from dibs.model.states import Status
-from dibs.model.text import listing, plural, printable
+from dibs.model.text import failure_cause, listing, plural, printable
 from dibs.model.units import format_duration
 from dibs.notify.log_tail import variables_of, without_secrets
 from dibs.store.sweep_rows import error_lines
@@ -70,8 +70,7 @@ def summary(state: State, last: JobRecord) -> Notice:
     failed = [job for job in map(state.find, named) if job]
     lines = [_owner(last)]
     for job in failed:
-        causes = filter(None, [job.error, _error_line(state, job)])
-        lines.append(f"{_member(job)} failed: {': '.join(causes)}")
+        lines.append(f"{_member(job)} failed: {failure_cause(job.error, _error_line(state, job))}")
     if unnamed := counts[Status.FAILED] - len(failed):
         lines.append(f"{unnamed} more failed.")
     lines.append(f"More: dibs show {last.group_id}")

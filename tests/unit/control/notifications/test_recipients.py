@@ -8,6 +8,7 @@ from dibs.control.people import users
 from dibs.control.services import notifications
 from dibs.control.state.bulk import steps
 from dibs.control.state.outbox import KEPT, MOST_WAITING
+from dibs.model.backend_messages import ErrorLine
 from dibs.model.errors import Unavailable
 from dibs.model.notifications import Delivery, Destination, LogRef, Topic
 from dibs.model.states import Status
@@ -196,7 +197,8 @@ def test_a_cancel_in_slices_is_told_as_one_in_a_single_turn_would_be(
     waiting, lane = frozenset({Status.PENDING}), (ALICE.id, URL)
     rig.controller.turn([lambda state: actions.cancel_all(state, ALICE, waiting, ALICE.id)])
     rig.controller.turn([roll_forward.advance])
-    assert rig.state.bulk.underway and outbox(rig)
+    assert rig.state.bulk.underway
+    assert outbox(rig)
     assert rig.state.outbox.first_in(lane) is None
     if restarts:
         rig.restart()
@@ -210,3 +212,12 @@ def test_a_cancel_in_slices_is_told_as_one_in_a_single_turn_would_be(
     assert message.notice.title == f"{count} jobs were cancelled"
     rest = ["and 30 more; `dibs list` shows them"] if count > 100 else []
     assert message.notice.text.split("\n") == titles[:100] + rest
+
+
+def test_a_summary_names_a_failures_exit_code_once(rig):
+    _, ids = rig.sweep(array="0-1", notify=URL)
+    rig.end(ids[0], exit_code=7, error_line=ErrorLine("exit code 7, after: step 1"))
+    rig.end(ids[1], exit_code=1, error_line=ErrorLine("KeyError: 'lr'"))
+    (summary,) = outbox(rig)
+    assert "failed: exit code 7, after: step 1\n" in summary.notice.text
+    assert "failed: exit code 1: KeyError: 'lr'\n" in summary.notice.text
