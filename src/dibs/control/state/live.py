@@ -460,10 +460,11 @@ def scrambled_id(installation: str, number: int) -> str:
     Of the 16 ids that belong to a number, it takes the first that starts with a letter, so that
     the start of an id is not mistaken for a number.
     """
-    for candidate in range(number, number + 2**32, 2**28):
-        mixed = (candidate + int(installation[:8], 16)) % 2**32
-        for odd_multiplier in (0x7FEB352D, 0x846CA68B):
-            mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32
+    first = number + int(installation[:8], 16)
+    for candidate in range(first, first + 2**32, 2**28):
+        mixed = candidate & 0xFFFFFFFF
+        mixed = (mixed ^ mixed >> 16) * 0x7FEB352D & 0xFFFFFFFF
+        mixed = (mixed ^ mixed >> 16) * 0x846CA68B & 0xFFFFFFFF
         if mixed >= 0xA0000000:
             break
     return f"{mixed ^ mixed >> 16:08x}"
