@@ -18,6 +18,7 @@ def is_model(device_name: str, model: str) -> bool:
     return bool(wanted) and set(wanted) <= {*tokens, *joined}
 
 
+@lru_cache(maxsize=256)
 def model_of(device_name: str) -> str | None:
     """Returns the word that people call a card by: the first in its name with a digit."""
     tokens = _tokens(device_name)

@@ -1,6 +1,7 @@
 """What a job asks for."""
 
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -29,6 +30,7 @@ def gpu_resource(vendor: str, model: str = "gpu") -> str:
     return f"{vendor}/{model}"
 
 
+@lru_cache(maxsize=1024)
 def split_gpu_resource(name: str) -> tuple[str, str | None] | None:
     """Returns the vendor and model of `nvidia.com/a100`; None if the name counts no GPUs."""
     vendor, _, model = name.partition("/")

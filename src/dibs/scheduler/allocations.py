@@ -313,7 +313,7 @@ class Allocations:
         """Returns the queues without children that hold more GPUs than they deserve."""
         if self._borrowers_as_of != (as_of := (self.recounts, self.quota_tree.divisions)):
             self._borrowers_as_of, self._borrowers = as_of, {}
-            self._unchecked = {u for u in self.quota_tree.by_name.values() if not u.children}
+            self._unchecked = {u for u in self.quota_tree.by_name.values() if u.running}
         while self._unchecked:
             usage = self._unchecked.pop()
             over = any([usage.spare(name) < 0 for name in self.judged_names(usage)])

@@ -112,6 +112,12 @@ def test_a_short_history_leaves_out_the_tail_of_a_sweep_but_not_its_demand_or_wh
     assert copy.decide(0) == paper.scheduler.decide(0)
 
 
+def test_a_short_history_is_no_longer_for_nodes_that_a_sweep_may_not_use():
+    paper = Paper(node("x", *["A100"] * 4), node("y", *["A100"] * 8))
+    history = paper.add(" ".join(SWEEP), nodes=("x",)).scheduler.short_history()
+    assert [change.job.id for change in history if isinstance(change, Enqueue)] == SWEEP[:104]
+
+
 @pytest.mark.parametrize("seed", [0, -1, 2, -3])
 def test_a_short_history_decides_as_the_whole_one(seed, monkeypatch):
     monkeypatch.setattr("dibs.scheduler.lookahead.copies._SHORT_LINE", 1)

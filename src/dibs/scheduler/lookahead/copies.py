@@ -73,7 +73,8 @@ def _most_at_once(state: SchedulerState, job: SchedJob) -> int:
     allocations = state.allocations
     if job.in_cloud:
         return _MOST_PLAIN_JOBS
-    totals, machines = allocations.quota_tree.totals, allocations.cluster.machines.values()
+    totals = allocations.quota_tree.totals
+    machines = [m for m in allocations.cluster.machines.values() if m.accepts(job.request)]
     counts = [totals.get(name, 0) // amount for name, amount in job.resources]
     if job.gpus:
         cards = sum(len(machine.devices) for machine in machines)

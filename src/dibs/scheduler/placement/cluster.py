@@ -97,6 +97,8 @@ class Cluster:
         self._forget_requests()
 
     def set_settings(self, settings: Settings) -> None:
+        if settings == self.settings:
+            return
         self.settings = settings
         for machine in self.machines.values():
             machine.update(machine.node, settings)

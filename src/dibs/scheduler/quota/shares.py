@@ -21,9 +21,11 @@ def set_ceilings(parent: QueueUsage, resource: str) -> None:
     ceilings = _left_by_siblings(parent.ceiling[resource], stated)
     reaches = _left_by_siblings(parent.reach[resource], in_all)
     for child, ceiling, reach in zip(parent.children, ceilings, reaches, strict=True):
-        child.ceiling[resource] = min(ceiling, child.capability.get(resource, ceiling))
-        child.reach[resource] = min(reach, child.capability.get(resource, reach))
-        set_ceilings(child, resource)
+        if (most := child.capability.get(resource)) is not None:
+            ceiling, reach = min(ceiling, most), min(reach, most)
+        child.ceiling[resource], child.reach[resource] = ceiling, reach
+        if child.children:
+            set_ceilings(child, resource)
 
 
 class Division:
@@ -44,7 +46,10 @@ class Division:
         self._fixed = sum(child.deserved[resource] for child in parent.children)
         # What one child cannot use goes to the others, so a lone child is not cut to its demand.
         self._is_cut_to_demand = len(self._least) > 1 or mode is QuotaMode.PROPORTION
-        self._active = dict.fromkeys(self._least)  # those that may deserve more than their least
+        # Those that may deserve more than their least.
+        self._active = dict.fromkeys(
+            child for child in self._least if child.demand[resource] or not self._is_cut_to_demand
+        )
 
     def note_demand(self, child: QueueUsage) -> bool:
         """Notes that a child's demand has changed. Returns whether its part goes by weight."""
@@ -102,11 +107,15 @@ def _left_by_siblings(total: int, guarantees: list[int]) -> list[int]:
 
 
 def _guaranteed_below(usage: QueueUsage, resource: str) -> int:
-    below = sum(_guaranteed_below(child, resource) for child in usage.children)
-    return max(usage.queue.guarantee.get(resource, 0), below)
+    own = usage.queue.guarantee.get(resource, 0)
+    if not usage.children:
+        return own
+    return max(own, sum(_guaranteed_below(child, resource) for child in usage.children))
 
 
 def _stated(usage: QueueUsage, resource: str, mode: QuotaMode) -> int:
+    if not (usage.queue.deserved or usage.queue.guarantee):
+        return 0
     stated = 0 if mode is QuotaMode.PROPORTION else usage.queue.deserved.get(resource, 0)
     ceiling = usage.ceiling.get(resource, 0)
     return max(min(stated, ceiling), usage.queue.guarantee.get(resource, 0))
@@ -114,5 +123,7 @@ def _stated(usage: QueueUsage, resource: str, mode: QuotaMode) -> int:
 
 def promised_below(usage: QueueUsage, resource: str, mode: QuotaMode) -> int:
     """Returns what a queue states that it deserves, or what its children do if that is more."""
+    if not usage.children:
+        return _stated(usage, resource, mode)
     below = sum(promised_below(child, resource, mode) for child in usage.children)
     return max(_stated(usage, resource, mode), min(below, usage.ceiling.get(resource, 0)))
