@@ -119,6 +119,13 @@ def allocated_on(state: StateView, _: User, name: str) -> Counter[str]:
     return held
 
 
+def count_nodes(state: StateView) -> Counter[WorkerStatus]:
+    """Counts the nodes of `all_nodes` by status."""
+    others = (node for node in state.scheduler.nodes.values() if node.place is not Place.WORKER)
+    statuses = Counter(_status(state, node.name, None) for node in others)
+    return statuses + count_workers(state, state.directory.owner)
+
+
 def count_workers(state: StateView, _: User) -> Counter[WorkerStatus]:
     return Counter(_status(state, w.name, w) for w in state.workers.values() if not w.removed)
 
@@ -138,7 +145,7 @@ def gpus_of(state: StateView, caller: User, job: JobRecord) -> list[Gpu]:
         name = state.fleet.local.name if replica.place is Place.LOCAL else replica.node
         if replica.gpu_uuids and (node := state.scheduler.nodes.get(name)):
             gpus = (g for g in _gpus(state, caller, node) if g.device.uuid in replica.gpu_uuids)
-            own = _samples(state, node).get(replica.handle)
+            own = gpu_samples(state, node).get(replica.handle)
             found += (replace(gpu, use=own) if own else gpu for gpu in gpus)
     return found
 
@@ -225,7 +232,7 @@ def _status(state: StateView, name: str, worker: Worker | None) -> WorkerStatus:
 
 
 def _gpus(state: StateView, caller: User, node: Node) -> list[Gpu]:
-    holders, samples = state.scheduler.gpu_holders(node.name), _samples(state, node)
+    holders, samples = state.scheduler.gpu_holders(node.name), gpu_samples(state, node)
     shown = {
         uuid: [GpuHolder(j if _is_visible(state, caller, j) else None, n) for j, n in jobs.items()]
         for uuid, jobs in holders.items()
@@ -239,7 +246,8 @@ def _gpus(state: StateView, caller: User, node: Node) -> list[Gpu]:
     ]
 
 
-def _samples(state: StateView, node: Node) -> Mapping[str, GpuUse]:
+def gpu_samples(state: StateView, node: Node) -> Mapping[str, GpuUse]:
+    """Returns the latest use of a node's cards by UUID, and of their sharers by handle."""
     if node.local:
         return state.backends.local.gpu_use
     worker = state.fleet.worker_named(node.name)

@@ -7,9 +7,9 @@ from copy import deepcopy
 from msgspec import Struct
 
 from dibs.control.loop.monitoring import Counters
-from dibs.control.nodes.node_status import Gpu, NodeOverview, all_nodes
+from dibs.control.nodes.node_status import count_nodes, gpu_samples
 from dibs.control.state.view import StateView
-from dibs.model.node import IDLE_AFTER_SECONDS, Node
+from dibs.model.node import IDLE_AFTER_SECONDS, Device, Node
 from dibs.model.queue import lineage
 from dibs.model.states import Status
 from dibs.model.units import UNIT
@@ -38,12 +38,8 @@ class MetricsSnapshot(Struct, frozen=True):
 
 
 def take_snapshot(state: StateView, counters: Counters) -> MetricsSnapshot:
-    nodes = all_nodes(state, state.directory.owner)
     return MetricsSnapshot(
-        _queues(state),
-        _gpus_by_state(nodes),
-        Counter(each.status for each in nodes),
-        deepcopy(counters),
+        _queues(state), _gpus_by_state(state), count_nodes(state), deepcopy(counters)
     )
 
 
@@ -61,21 +57,27 @@ def _queues(state: StateView) -> dict[str, QueueMetrics]:
     return found
 
 
-def _gpus_by_state(nodes: list[NodeOverview]) -> Counter[str]:
+def _gpus_by_state(state: StateView) -> Counter[str]:
     """Adds up the GPUs in each state. A shared card is partly held, and partly in another."""
     amounts: Counter[str] = Counter()
-    for each in nodes:
-        for gpu in each.gpus:
-            held = 0 if gpu.device.fault else min(gpu.promised, UNIT)
-            is_idle = (gpu.use.idle_seconds or 0) >= IDLE_AFTER_SECONDS
-            amounts["idle" if is_idle else "held"] += held
-            amounts[_state_of_rest(gpu, each.node)] += UNIT - held
+    for node in state.scheduler.nodes.values():
+        if (worker := state.fleet.worker_named(node.name)) and worker.removed:
+            continue
+        holders = state.scheduler.gpu_holders(node.name)
+        for device in node.devices:
+            held = 0
+            if device.uuid in holders and not device.fault:
+                held = min(sum(holders[device.uuid].values()), UNIT)
+                use = gpu_samples(state, node).get(device.uuid)
+                is_idle = use and (use.idle_seconds or 0) >= IDLE_AFTER_SECONDS
+                amounts["idle" if is_idle else "held"] += held
+            amounts[_state_of_rest(device, node)] += UNIT - held
     return +amounts
 
 
-def _state_of_rest(gpu: Gpu, node: Node) -> str:
-    if gpu.device.fault:
+def _state_of_rest(device: Device, node: Node) -> str:
+    if device.fault:
         return "fault"
-    if gpu.device.outsider:
+    if device.outsider:
         return "outside"
-    return "closed" if node.closed or gpu.device.drained else "free"
+    return "closed" if node.closed or device.drained else "free"

@@ -24,6 +24,7 @@ from dibs.control.jobs import admission, admission_checks, edits, group_edits, p
 from dibs.control.jobs.admission import Admitted, Idempotency
 from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow, warn_of_references
+from dibs.control.jobs.new_jobs import screen_drafts, unused_number
 from dibs.control.jobs.previews import Preview
 from dibs.control.jobs.staging import Prepared
 from dibs.control.loop.runner import ControlLoop
@@ -107,7 +108,7 @@ class Submissions:
         except DibsError as error:
             return [str(error)], []
         try:
-            at_once(previews.preview(self._loop.state, caller, drafts))
+            at_once(screen_drafts(self._loop.state, caller, drafts, unused_number(len(drafts))))
         except DibsError as error:  # the config is sound, and this machine is too small for it
             return [], [*drafts[0].warnings, str(error)]
         return [], list(drafts[0].warnings)
