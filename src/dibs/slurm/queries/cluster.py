@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -42,7 +43,7 @@ class SlurmNode:
     def _amount(self, kind: str, name: str) -> int:
         return parse_quantity(self.view[kind].get(name, 0))
 
-    @property
+    @cached_property
     def use(self) -> str:
         """Its state as far as its jobs decide that."""
         if not self.view["running_jobs"]:
@@ -53,7 +54,7 @@ class SlurmNode:
     def is_closed(self) -> bool:
         return self.is_away or bool(self.view["closed"]) or self.view["status"] == "draining"
 
-    @property
+    @cached_property
     def state(self) -> str:
         if self.is_away:
             return "down"
@@ -95,13 +96,13 @@ class SlurmNode:
         rest = self.cpus - self.cpus_in_use
         return (self.cpus_in_use, 0, rest) if self.is_closed else (self.cpus_in_use, rest, 0)
 
-    @property
+    @cached_property
     def features(self) -> str:
         """The models of its GPUs and the values of its labels, which `--constraint` takes."""
         words = [*(model_of(gpu["name"]) for gpu in self.gpus), *self.view["labels"].values()]
         return ",".join(dict.fromkeys(filter(None, words))) or "(null)"
 
-    @property
+    @cached_property
     def gres(self) -> str:
         counts = Counter(map(_gres_name, self.gpus))
         return ",".join(f"{name}:{count}" for name, count in counts.items()) or "(null)"

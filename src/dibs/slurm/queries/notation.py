@@ -82,4 +82,9 @@ def index_list(indices: Sequence[int]) -> str:
 
 
 def host_list(hosts: Sequence[str]) -> str:
-    return hosts[0] if len(hosts) == 1 else compress_hosts(sorted_hosts(set(hosts)))
+    return hosts[0] if len(hosts) == 1 else _compressed(frozenset(hosts))
+
+
+@lru_cache(maxsize=16)  # most partitions have the same nodes
+def _compressed(hosts: frozenset[str]) -> str:
+    return compress_hosts(sorted_hosts(hosts))

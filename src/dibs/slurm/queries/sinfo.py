@@ -218,7 +218,7 @@ def _lines(
 ) -> list[_Line]:
     shown = [each.field for each in table if each.field]
     merged = _SUMMED if arguments.has("exact") else (*_SUMMED, *_RANGED)
-    parting = [field for field in shown if field not in merged]
+    parting = [field.value for field in shown if field not in merged]
     by_node, by_partition = arguments.has("Node"), any(each.letter in ("P", "R") for each in shown)
     lines: dict[object, _Line] = {}
     seen = set()
@@ -227,11 +227,12 @@ def _lines(
         if by_partition and not (own or by_node):
             lines[partition["name"]] = _Line(partition, [])
         for node in own:
-            values = tuple(field.value(_Line(partition, [node])) for field in parting)
-            key = (partition["name"], node.name) if by_node else values
+            alone = _Line(partition, [node])
+            key = (partition["name"], node.name) if by_node else tuple([f(alone) for f in parting])
             if (key, node) not in seen:
                 seen.add((key, node))
-                lines.setdefault(key, _Line(partition, [])).nodes.append(node)
+                if (line := lines.setdefault(key, alone)) is not alone:
+                    line.nodes.append(node)
     ordered = list(lines.values())
     if order := arguments.last("sort"):
         columns.sort_rows(ordered, order, _FIELDS)
