@@ -114,7 +114,7 @@ def test_a_short_history_leaves_out_the_tail_of_a_sweep_but_not_its_demand_or_wh
 
 def test_a_short_history_is_no_longer_for_nodes_that_a_sweep_may_not_use():
     paper = Paper(node("x", *["A100"] * 4), node("y", *["A100"] * 8))
-    history = paper.add(" ".join(SWEEP), nodes=("x",)).scheduler.short_history()
+    history = paper.add(" ".join(SWEEP), request={"nodes": ("x",)}).scheduler.short_history()
     assert [change.job.id for change in history if isinstance(change, Enqueue)] == SWEEP[:104]
 
 
