@@ -24,7 +24,7 @@ from tests.support.web.browser import PAGES, Tab, chromium
 GROWING, CONSTANT = 12, 2
 # A smaller cost counts as this much, since it is within the noise.
 LEAST_SECONDS, LEAST_MIB = 0.005, 8.0
-ROUNDS = 3  # of a request, of which the cheapest counts
+ROUNDS = 3  # of a request or a page, of which the cheapest counts
 
 # Runs a command from a small process, whose peak memory the command would otherwise inherit.
 LAUNCHER = """import json, resource, subprocess, sys
@@ -90,7 +90,7 @@ def pages(site: Site, browser: Any) -> Iterator[Probe]:
         return Cost(size, metrics()["TaskDuration"] - before)
 
     named = {"jobs/ENDED": f"jobs/{site.ended}", "jobs/GROUP": f"jobs/{site.group}"}
-    for name in [*PAGES, *named, "jobs?q=dino"] * 2:
+    for name in [*PAGES, *named, "jobs?q=dino"] * ROUNDS:
         # Each is opened from a small page, so that taking the last one down does not count.
         tab.go("admin/audit?actor=u0" if name == "admin/budgets" else "admin/budgets")
         yield f"page /{name}", partial(visit, named.get(name, name))
