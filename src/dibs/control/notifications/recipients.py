@@ -3,6 +3,7 @@
 It runs before the commit, so an event and its messages are committed together or not at all.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ _TOPIC_OF = {
 _ENDS = (Topic.COMPLETED, Topic.FAILED, Topic.CANCELLED)
 # More of one topic than this in one turn, or in all the slices of a cancel, share a message.
 _MOST_AT_ONCE = 5
+# Anyone's cancels keep a message open, and so hold up its lane, and they may overlap without end.
+_LONGEST_OPEN_SECONDS = 30.0
 
 
 def follow(state: State) -> None:
@@ -64,8 +67,7 @@ def follow(state: State) -> None:
             messages.append(merged(batch))
     for message in sorted(messages, key=lambda message: message.id):
         state.outbox.post(message)
-    if not is_cancelling:
-        state.outbox.close_all()
+    state.outbox.close(now - _LONGEST_OPEN_SECONDS if is_cancelling else math.inf)
 
 
 def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:

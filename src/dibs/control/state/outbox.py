@@ -62,10 +62,11 @@ class Outbox:
         ids = self.lanes.get(lane, [])
         return [self.messages[str(each)] for each in ids if each in self._open_ids]
 
-    def close_all(self) -> None:
-        """Lets the open messages be sent."""
+    def close(self, made_by: float) -> None:
+        """Lets the open messages be sent that were made by then, on the steady clock."""
         for message_id in sorted(self._open_ids):
-            self.put(replace(self.messages[str(message_id)], is_open=False))
+            if (message := self.messages[str(message_id)]).since <= made_by:
+                self.put(replace(message, is_open=False))
 
     def of(self, user_id: int | None) -> list[Message]:
         """Returns a user's messages or, given None, everyone's, newest first."""

@@ -221,3 +221,16 @@ def test_a_summary_names_a_failures_exit_code_once(rig):
     (summary,) = outbox(rig)
     assert "failed: exit code 7, after: step 1\n" in summary.notice.text
     assert "failed: exit code 1: KeyError: 'lr'\n" in summary.notice.text
+
+
+def test_cancels_that_keep_overlapping_hold_up_no_lane_for_long(rig, monkeypatch):
+    stand(rig, ALICE, URL)
+    own, lane = rig.submit(hold=True), (ALICE.id, URL)
+    others = [rig.submit(BOB, hold=True) for _ in range(9)]
+    monkeypatch.setattr(steps, "SLICE_JOBS", 2)
+    rig.controller.turn([lambda state: actions.cancel_named(state, BOB, others)])
+    rig.controller.turn([lambda state: actions.cancel_named(state, ALICE, [own])])
+    rig.clock.advance(30)
+    rig.controller.turn([roll_forward.advance])
+    assert rig.state.bulk.is_cancelling()
+    assert rig.state.outbox.first_in(lane).notice.title == f"Job {own} (true) was cancelled"
