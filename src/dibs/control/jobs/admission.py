@@ -123,7 +123,9 @@ def prepare(
             at_once(preview(state, owner, drafts))
         for stated in slice_writer.dependencies():
             awaits = dependencies.evaluate(state, *stated).awaits
-            dependencies.refuse_circle(state, jobs[:1] if drafts[0].group_id else [], awaits)
+            if drafts[0].group_id:  # its jobs differ only by their names, as far as a circle goes
+                unlike = jobs if state.prerequisites.any_takes_turns() else jobs[:1]
+                dependencies.refuse_circle(state, unlike, awaits)
         action = admission_of(state, caller, owner, drafts[0], state.last_number + 1)
         if idempotency:
             key, digest = idempotency.stored(count)

@@ -284,10 +284,11 @@ def _check_order(state: StateView, trials: Sequence[JobRecord], edit: Edit) -> N
 def refuse_name_circle(state: StateView, trials: Sequence[JobRecord]) -> None:
     """Refuses a name, or `one_at_a_time`, by which namesakes would wait for each other."""
     if trials:
-        namesakes = set(state.prerequisites.earlier_namesakes(trials[0])) - {j.id for j in trials}
+        namesakes = state.prerequisites.earlier_namesakes_of_any(trials)
         lists = {id(job.awaits): job.awaits for job in trials}.values()
         awaits = [*map(Dependency, namesakes), *(each for own in lists for each in own)]
-        dependencies.refuse_circle(state, trials, awaits)
+        ids = {job.id for job in trials}  # one of a group's jobs may follow another
+        dependencies.refuse_circle(state, trials, [each for each in awaits if each.on not in ids])
 
 
 def _screen(

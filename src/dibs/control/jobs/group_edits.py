@@ -54,6 +54,23 @@ def in_drafts(drafts: Sequence[JobDraft], group_edit: GroupEdit) -> Steps[Sequen
     return (yield from map_in_steps(drafts, edited)) if title or most else drafts
 
 
+def trials_of_retry(
+    state: StateView, drafts: Sequence[JobDraft], title: str | None
+) -> Steps[list[JobRecord]]:
+    """Returns copies of the jobs that a retry adds or renames, if any job takes turns."""
+    takes_turns = state.prerequisites.any_takes_turns() or any(d.spec.one_at_a_time for d in drafts)
+    if not (old := takes_turns and state.find(drafts[0].retry_of or "")):
+        return []
+    # A retry has its group's turn, as the job that it replaces had.
+    trials = yield from map_in_steps(drafts, lambda draft: replace(old, spec=draft.spec, awaits=()))
+    if title:
+        members = state.unfinished_in(str(old.group_id))
+        trials += yield from map_in_steps(
+            members, lambda j: replace(j, spec=_renamed(j.spec, title))
+        )
+    return trials
+
+
 def require_settled(state: StateView, group_id: str) -> None:
     """Raises Unsettled while a change to the group, or to any of its jobs, is under way."""
     state.bulk.require_settled(state.unfinished_ids(group_id), group_id)

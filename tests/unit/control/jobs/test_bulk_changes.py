@@ -654,14 +654,35 @@ def test_a_change_to_a_job_waits_for_its_sweeps_change_behind_another_sweeps(rig
         begin(rig, actions.set_held, ids[-1], False)
 
 
-def test_a_sweep_is_not_retried_in_turn_with_a_namesake_that_follows_it(rig):
-    earlier, (group, ids) = rig.submit(name="x", at="+1h"), sweep(rig, name="x")
+@pytest.mark.parametrize(
+    ("namesake", "before", "stated"),
+    [
+        ("x", {"name": "x"}, {"one_at_a_time": True}),
+        ("x2", {"name": "x{index}"}, {"one_at_a_time": True}),
+        ("x9", {"name": "y", "one_at_a_time": True}, {"name": "x{index}"}),
+    ],
+)
+def test_a_sweep_is_not_retried_in_turn_with_a_namesake_that_follows_it(
+    rig, namesake, before, stated
+):
+    earlier, (group, ids) = rig.submit(name=namesake, at="+1h"), sweep(rig, **before)
     following = Edit(after_any=[group.id])
     served(rig, lambda s: s.editing.edit(ALICE, rig.job(earlier), following))
-    rig.end(ids[0], exit_code=1)
-    in_turn = JobOptions(one_at_a_time=True)
+    for job in ids[:2]:
+        rig.end(job, exit_code=1)
+    options = JobOptions(**stated)
     with pytest.raises(Rejected, match="each would wait for the other"):
-        served(rig, lambda s: s.retries.retry_group(ALICE, group.id, False, in_turn, None))
+        served(rig, lambda s: s.retries.retry_group(ALICE, group.id, False, options, None))
+
+
+def test_a_sweep_is_not_retried_after_a_job_that_waits_for_any_of_its_names(rig):
+    group, ids = sweep(rig, name="x{index}")
+    later = rig.submit(name="x2", one_at_a_time=True, at="+1h")
+    for job in ids[:2]:
+        rig.end(job, exit_code=1)
+    options = JobOptions(after=[later])
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        served(rig, lambda s: s.retries.retry_group(ALICE, group.id, False, options, None))
 
 
 async def hold_up_sweep(rig, service, monkeypatch, **options):

@@ -127,6 +127,27 @@ def test_a_sweep_cannot_take_a_name_that_closes_a_circle(rig, sweep_is_first):
         edit(rig, *ids, group_id=group, name="x")
 
 
+@pytest.mark.parametrize("last_edit", ["name", "one_at_a_time"])
+def test_each_name_of_a_sweeps_jobs_is_checked_for_a_circle(rig, last_edit):
+    single = rig.submit(name="x2", at="+1h")
+    group, ids = rig.sweep(array="1-2", name="y", at="+1h")
+    edit(rig, single, after=[group])
+    options = {"name": "x{index}", "one_at_a_time": True}
+    last = {last_edit: options.pop(last_edit)}
+    edit(rig, *ids, group_id=group, **options)
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        edit(rig, *ids, group_id=group, **last)
+    edit(rig, *ids, group_id=group, name="z{index}", one_at_a_time=True)
+
+
+def test_a_sweep_whose_job_follows_another_of_its_own_can_be_renamed(rig):
+    rig.submit(BOB, name="other", one_at_a_time=True)
+    group, ids = rig.sweep(array="1-2", at="+1h")
+    edit(rig, ids[1], after=[ids[0]])
+    edit(rig, *ids, group_id=group, name="x")
+    assert [rig.job(each).spec.name for each in ids] == ["x", "x"]
+
+
 def test_a_move_in_the_queue_leaves_the_order_of_namesakes(rig):
     blocker = rig.submit()
     first = rig.submit(name="x", one_at_a_time=True)

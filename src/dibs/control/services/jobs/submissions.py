@@ -251,13 +251,13 @@ class Submissions:
             present = group_edits.with_present_limit(state, drafts[0], group_edit)
             edited = yield from group_edits.in_drafts(drafts, present)
             prepared = yield from admission.prepare(state, caller, edited, once, owner.id)
+            trials = yield from group_edits.trials_of_retry(state, edited, group_edit.title)
 
             def commit(state: State, change_id: int) -> Admitted:
                 if once and (earlier := admission.find_repeated(state, owner, once)):
                     return earlier
                 group_edits.confirm(state, checked)
-                if old := state.find(edited[0].retry_of or ""):  # a retry has its group's turn
-                    edits.refuse_name_circle(state, [replace(old, spec=edited[0].spec, awaits=())])
+                edits.refuse_name_circle(state, trials)
                 admitted = prepared.commit(state, change_id)
                 group_edits.change(state, caller, checked, [job.id for job in admitted.jobs])
                 return admitted

@@ -76,6 +76,19 @@ class Namesakes:
             if next(iter(self._members.get((name, line[nth]), ())), None) in self._takers:
                 return
 
+    def earlier_than_any(self, jobs: Iterable[JobRecord]) -> set[str]:
+        """Returns the jobs and groups that some of these wait for, which are all of one group."""
+        by_name = {job.spec.name: job for job in jobs if job.spec.one_at_a_time}
+        if len(by_name) <= 1:
+            return {each for job in by_name.values() for each in self.earlier(job)}
+        # A search for each name might go through all jobs each time.
+        one = next(iter(by_name.values()))
+        others = (j for j in self._jobs.values() if j.group_id != one.group_id)
+        places = {
+            _place_of(j) for j in others if j.spec.name in by_name and j.user_id == one.user_id
+        }
+        return {place[1] for place in places if place < _place_of(one)}
+
     def _ahead_of(self, job: JobRecord) -> str | None:
         """Returns the namesake just before a job, or else a later one that has the turn."""
         if earlier := next(self.earlier(job), None):

@@ -70,6 +70,10 @@ class Prerequisites:
         """Returns the jobs that a job waits for because of its name."""
         return [*self.namesakes.earlier(job)]
 
+    def earlier_namesakes_of_any(self, jobs: Iterable[JobRecord]) -> set[str]:
+        """Returns the jobs that one job, or some of a group's, wait for because of their names."""
+        return self.namesakes.earlier_than_any(jobs)
+
     def withdraw(self, job: JobRecord) -> None:
         self.calendar.forget(job)
         self.dependents.forget(job)
