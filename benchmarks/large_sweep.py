@@ -33,6 +33,10 @@ def operations(size: int) -> dict[str, tuple[object, ...]]:
         "a job's submission": ("POST", JOBS, {"shell": "true", "gpus": 1, "name": "late"}),
         "that job's move ahead": ("PATCH", f"{JOBS}/late", {"before": "scan"}),
         "a new priority": ("POST", f"{SCAN}/priority", {"priority": 25}),
+        "a start time": ("PATCH", SCAN, {"at": "+1h"}),
+        "a window": ("PATCH", SCAN, {"window": "00:01-00:00", "timezone": "UTC", "at": "now"}),
+        "a dependency": ("PATCH", SCAN, {"after_any": ["blocker"]}),
+        "one at a time": ("PATCH", SCAN, {"one_at_a_time": True}),
         "a new name": ("PATCH", SCAN, {"name": "scan"}),
         "a new max_parallel": ("PATCH", SCAN, {"max_parallel": 4}),
         "cancel": ("POST", "/api/v1/cancel", {"jobs": ["scan"]}),
@@ -61,7 +65,7 @@ def main(size: int) -> int:
         call, ledger = server.connection.call, server.folder / "ledger"
         other = Connection([personal_endpoint(Home(server.env["DIBS_HOME"]))], print, False)
         ledger.write_text(f"{time.time()}\n")
-        call("POST", JOBS, {"shell": "sleep 3600", "gpus": 1})
+        call("POST", JOBS, {"shell": "sleep 3600", "gpus": 1, "name": "blocker"})
         naps = f"echo $EPOCHREALTIME >> {ledger}; exec sleep {NAP_SECONDS}"
         call("POST", JOBS, {"shell": naps, "gpus": 0, "array": "1-20000%1"})
         for name, (method, path, *body) in operations(size).items():

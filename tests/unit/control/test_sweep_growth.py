@@ -103,6 +103,19 @@ def test_the_end_of_one_of_them_costs_the_same_in_a_larger_sweep(tmp_path):
     assert more_calls < calls + 20
 
 
+def test_a_first_job_that_takes_turns_costs_the_same_beside_a_larger_sweep(tmp_path):
+    def work(size):
+        (folder := tmp_path / str(size)).mkdir()
+        sweep(rig := Rig(folder), size, name="scan")
+        with counting_calls() as calls:
+            job = rig.submit(gpus=0, name="scan", one_at_a_time=True)
+        assert rig.statuses(job) == ["pending"]
+        return calls.total()
+
+    smaller = work(20)
+    assert work(200) < smaller + 20
+
+
 @pytest.mark.both_databases
 def test_its_jobs_start_in_order_after_the_last_end_across_restarts(rig):
     singles = [rig.submit() for _ in range(3)]

@@ -4,7 +4,7 @@ A deleted job counts with the status that it ended in, which its tombstone keeps
 """
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, filterfalse, islice
 from operator import attrgetter
@@ -13,10 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.execution.attempts import finish
-from dibs.control.state.bulk.changes import Unsettled
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
-from dibs.control.state.prerequisites.namesakes import awaits_namesake
 from dibs.control.state.view import StateView
 from dibs.model.bulk_changes import CancelEach, FreeEach
 from dibs.model.errors import Rejected
@@ -77,46 +75,6 @@ def _evaluate(state: StateView, dependencies: Sequence[Dependency]) -> Awaited:
             awaits.append(dependency)
         why_never = why_never or unmeetable
     return Awaited(tuple(dict.fromkeys(awaits)), why_never)
-
-
-def refuse_circle(
-    state: StateView, jobs: Sequence[JobRecord], awaits: Sequence[Dependency]
-) -> None:
-    """Refuses `awaits` if the jobs would then wait for themselves.
-
-    An edit can close such a circle. So can a retry, which takes on the dependents of its group.
-    """
-    if not (jobs and awaits):
-        return
-    own, seen = {job.id for job in jobs} | {job.group_id for job in jobs}, set[str]()
-    by_name = {job.spec.name: job for job in jobs}  # several jobs are of one group, with one turn
-    for first in awaits:
-        ahead = [first.on]
-        while ahead:
-            if (awaited := ahead.pop()) in own:
-                raise Rejected(f"it cannot follow {first.on}: each would wait for the other")
-            if awaited not in seen:
-                seen.add(awaited)
-                ahead += _worth_following(state.unfinished_in(awaited), own)
-                if job := state.jobs.get(awaited):
-                    if awaits_namesake(job, by_name.get(job.spec.name, job)):
-                        ahead.append(jobs[0].id)
-                    if job.awaits_list not in seen:
-                        seen.add(job.awaits_list or job.id)
-                        ahead += (each.on for each in job.awaits)
-                    ahead += state.prerequisites.earlier_namesakes(job)
-    for change_id, edited in state.bulk.restating_dependencies().items():
-        if any(each in edited for each in seen):  # what they are about to await may close a circle
-            raise Unsettled(change_id)
-
-
-def _worth_following(members: list[JobRecord], own: Container[object]) -> Iterable[str]:
-    """Returns the ids of the members that can close a circle, with one for those that are alike."""
-    return {
-        job.id if job.id in own or job.spec.one_at_a_time else job.awaits_list or job.id: job.id
-        for job in members
-        if job.awaits or job.spec.one_at_a_time or job.id in own
-    }.values()
 
 
 def share_awaits(state: State, jobs: Sequence[JobRecord]) -> None:

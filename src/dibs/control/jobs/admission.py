@@ -9,6 +9,7 @@ from dibs.control.drafting.spec import JobDraft
 from dibs.control.execution import advance_bookings, dependencies
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.jobs import admission_checks, approvals
+from dibs.control.jobs.circles import CircleCheck
 from dibs.control.jobs.new_jobs import (
     admission_of,
     lifts_cancel_pause,
@@ -26,6 +27,7 @@ from dibs.control.state.bulk.steps import (
     Steps,
     at_once,
     is_large,
+    map_in_steps,
     slices_of,
 )
 from dibs.control.state.job_errors import blaming, plain_spec
@@ -110,7 +112,9 @@ def prepare(
         return Prepared(lambda *_: earlier)
     within_limits = approval_rules.within_daily_limits(state, owner, count)
     jobs, screening = yield from screen_drafts(state, owner, drafts, unused_number(count))
-    slice_writer = SliceWriter(drafts)
+    slice_writer, circles = SliceWriter(drafts), CircleCheck()
+    if drafts[0].group_id:
+        yield from map_in_steps(jobs, circles.add)
 
     def commit(state: State, change_id: int) -> Admitted:
         if idempotency and (earlier := find_repeated(state, owner, idempotency)):
@@ -123,9 +127,8 @@ def prepare(
             at_once(preview(state, owner, drafts))
         for stated in slice_writer.dependencies():
             awaits = dependencies.evaluate(state, *stated).awaits
-            if drafts[0].group_id:  # its jobs differ only by their names, as far as a circle goes
-                unlike = jobs if state.prerequisites.any_takes_turns() else jobs[:1]
-                dependencies.refuse_circle(state, unlike, awaits)
+            if drafts[0].group_id:
+                circles.refuse_following(state, awaits)
         action = admission_of(state, caller, owner, drafts[0], state.last_number + 1)
         if idempotency:
             key, digest = idempotency.stored(count)

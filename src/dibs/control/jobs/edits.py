@@ -13,6 +13,7 @@ from dibs.control.execution import advance_bookings, dependencies, interruptions
 from dibs.control.jobs import admission_checks, approvals, group_edits, reorder
 from dibs.control.jobs.admission_checks import Screening
 from dibs.control.jobs.approvals import ASKED_FOR
+from dibs.control.jobs.circles import CircleCheck
 from dibs.control.jobs.staging import Overtaken, Prepared, SliceReader, SliceWriter
 from dibs.control.permissions import changeable
 from dibs.control.policy import approval_rules, budgets, share_bounds
@@ -25,7 +26,7 @@ from dibs.control.state.view import StateView
 from dibs.model.approvals import ApprovalChange, ApprovalNeed, ApprovalReason, ApprovalStatus
 from dibs.model.bulk_changes import AnnotateEach, BulkChange, EditEach, ScreenedJob, Slice
 from dibs.model.errors import Invalid, Rejected, WrongState
-from dibs.model.job import SYSTEM, Dependency, JobRecord, JobSpec, live_refs
+from dibs.model.job import SYSTEM, JobRecord, JobSpec, live_refs
 from dibs.model.options import OPTIONS
 from dibs.model.people import Level, User
 from dibs.model.states import Status
@@ -108,14 +109,14 @@ def _prepare(
             raise Invalid("before takes no other options; edit in two steps")
         return (yield from reorder.prepare(state, caller, queued, before))
     of_group = revised = None
-    renamed: list[JobRecord] = []
+    renamed = CircleCheck()
     if group_id:
         group_edit = group_edits.GroupEdit(edit.name, edit.max_parallel)
         of_group = yield from group_edits.check(state, group_id, group_edit)
         drafts = list((yield from group_edits.in_drafts(drafts, group_edit)))
-        if edit.name and state.prerequisites.any_takes_turns():
-            renamed = yield from _trials(queued, drafts, keep_awaits=not states_dependencies(edit))
-            refuse_name_circle(state, renamed)
+        if edit.name:
+            yield from map_in_steps((yield from _trials(queued, drafts, edit)), renamed.add)
+            renamed.refuse_names(state)
     if queued and stated_in(per_job):
         revised = yield from _revise(state, caller, queued, drafts, per_job)
 
@@ -123,7 +124,7 @@ def _prepare(
         some_ran = len(queued) < len(jobs) or any(job.status not in _WAITING for job in queued)
         if of_group:
             group_edits.confirm(state, of_group)
-            refuse_name_circle(state, renamed)
+            renamed.refuse_names(state)
         warnings = revised.commit(state, change_id) if revised else []
         if of_group:
             group_edits.change(state, caller, of_group)
@@ -144,8 +145,9 @@ def _revise(
             f"requires_approval: job {asked[0].id} has asked for approval, which an edit cannot "
             "take back; cancel it, and submit it anew"
         )
-    trials = yield from _trials(jobs, drafts, keep_awaits=not states_dependencies(edit))
-    _check_order(state, trials, edit)
+    trials, circles = (yield from _trials(jobs, drafts, edit)), CircleCheck()
+    yield from map_in_steps(trials, circles.add)
+    _check_order(state, trials[0], circles, edit)
     # A booking, which is never in a group, keeps its cards through an edit of its name, say.
     old, new = jobs[0].spec, trials[0].spec
     moves = new.booking and replace(new, name=old.name) != old
@@ -160,7 +162,7 @@ def _revise(
 
     def commit(state: State, change_id: int) -> list[str]:
         # Turns may have passed even for one job, since its sweep's size is added up in steps.
-        _check_order(state, trials, edit)
+        _check_order(state, trials[0], circles, edit)
         admission_checks.confirm(state, first.user_id, screening)
         if is_screened and first.group_id:
             state.bulk.resizes[first.group_id] += 1
@@ -258,9 +260,10 @@ def _describe(name: str, value: object) -> str:
 
 
 def _trials(
-    jobs: Sequence[JobRecord], drafts: Sequence[JobDraft], keep_awaits: bool
+    jobs: Sequence[JobRecord], drafts: Sequence[JobDraft], edit: Edit
 ) -> Steps[list[JobRecord]]:
     """Returns copies of the jobs as edited."""
+    keep_awaits = not states_dependencies(edit)
 
     def trial(nth: int) -> JobRecord:
         job = jobs[nth]
@@ -269,26 +272,16 @@ def _trials(
     return map_in_steps(range(len(jobs)), trial)
 
 
-def _check_order(state: StateView, trials: Sequence[JobRecord], edit: Edit) -> None:
+def _check_order(state: StateView, first: JobRecord, circles: CircleCheck, edit: Edit) -> None:
     """Refuses an edit after which the jobs could never have their turn."""
     if states_dependencies(edit):
-        outlook = dependencies.evaluate(state, trials[0].spec.after)
+        outlook = dependencies.evaluate(state, first.spec.after)
         if outlook.why_never:
             raise Rejected(f"it would be cancelled, since {outlook.why_never}")
-        dependencies.refuse_circle(state, trials, outlook.awaits)
-        trials[0].awaits = outlook.awaits  # for the plan of a booking
+        circles.refuse_following(state, outlook.awaits)
+        first.awaits = outlook.awaits  # for the plan of a booking
     if stated_in(edit).keys() & {"name", "one_at_a_time"}:
-        refuse_name_circle(state, trials)
-
-
-def refuse_name_circle(state: StateView, trials: Sequence[JobRecord]) -> None:
-    """Refuses a name, or `one_at_a_time`, by which namesakes would wait for each other."""
-    if trials:
-        namesakes = state.prerequisites.earlier_namesakes_of_any(trials)
-        lists = {id(job.awaits): job.awaits for job in trials}.values()
-        awaits = [*map(Dependency, namesakes), *(each for own in lists for each in own)]
-        ids = {job.id for job in trials}  # one of a group's jobs may follow another
-        dependencies.refuse_circle(state, trials, [each for each in awaits if each.on not in ids])
+        circles.refuse_names(state)
 
 
 def _screen(

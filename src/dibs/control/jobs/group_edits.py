@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft
+from dibs.control.jobs.circles import CircleCheck
 from dibs.control.jobs.staging import Overtaken
 from dibs.control.state.bulk import steps
 from dibs.control.state.bulk.steps import Steps, map_in_steps
@@ -54,21 +55,20 @@ def in_drafts(drafts: Sequence[JobDraft], group_edit: GroupEdit) -> Steps[Sequen
     return (yield from map_in_steps(drafts, edited)) if title or most else drafts
 
 
-def trials_of_retry(
+def check_of_retry(
     state: StateView, drafts: Sequence[JobDraft], title: str | None
-) -> Steps[list[JobRecord]]:
-    """Returns copies of the jobs that a retry adds or renames, if any job takes turns."""
-    takes_turns = state.prerequisites.any_takes_turns() or any(d.spec.one_at_a_time for d in drafts)
-    if not (old := takes_turns and state.find(drafts[0].retry_of or "")):
-        return []
-    # A retry has its group's turn, as the job that it replaces had.
-    trials = yield from map_in_steps(drafts, lambda draft: replace(old, spec=draft.spec, awaits=()))
-    if title:
-        members = state.unfinished_in(str(old.group_id))
-        trials += yield from map_in_steps(
-            members, lambda j: replace(j, spec=_renamed(j.spec, title))
-        )
-    return trials
+) -> Steps[CircleCheck]:
+    """Returns the check for the names of the jobs that a retry adds or renames."""
+    circles = CircleCheck()
+    if old := state.find(drafts[0].retry_of or ""):
+        # A retry has its group's turn, as the job that it replaces had.
+        yield from map_in_steps(drafts, lambda d: circles.add(replace(old, spec=d.spec, awaits=())))
+        if title:
+            yield from map_in_steps(
+                state.unfinished_in(str(old.group_id)),
+                lambda job: circles.add(replace(job, spec=_renamed(job.spec, title))),
+            )
+    return circles
 
 
 def require_settled(state: StateView, group_id: str) -> None:

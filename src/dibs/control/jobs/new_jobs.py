@@ -7,6 +7,7 @@ from dibs.control.execution import dependencies
 from dibs.control.jobs import admission_checks, approvals
 from dibs.control.jobs.admission_checks import Screening
 from dibs.control.jobs.approvals import ASKED_FOR, NOT_APPROVED_BEFORE
+from dibs.control.jobs.circles import CircleCheck
 from dibs.control.permissions import require_submitter
 from dibs.control.policy import approval_rules
 from dibs.control.state.bulk.steps import (
@@ -58,8 +59,11 @@ def set_awaits(
     evaluated = {each: dependencies.evaluate(state, *each) for each in set(stated.values())}
     awaited = {case: evaluated[each] for case, each in stated.items()}
     if jobs[0].retry_of:
+        circles = CircleCheck()
+        for job in jobs:
+            circles.add(job)
         for each in evaluated.values():
-            dependencies.refuse_circle(state, jobs, each.awaits)
+            circles.refuse_following(state, each.awaits)
     for job, case in zip(jobs, cases, strict=True):
         job.awaits = awaited[case].awaits
     return [awaited[case].why_never for case in cases]

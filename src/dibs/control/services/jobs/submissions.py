@@ -20,7 +20,7 @@ from dibs.control.drafting.spec import (
     draft_submission,
 )
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission, admission_checks, edits, group_edits, previews
+from dibs.control.jobs import admission, admission_checks, group_edits, previews
 from dibs.control.jobs.admission import Admitted, Idempotency
 from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow, warn_of_references
@@ -251,13 +251,13 @@ class Submissions:
             present = group_edits.with_present_limit(state, drafts[0], group_edit)
             edited = yield from group_edits.in_drafts(drafts, present)
             prepared = yield from admission.prepare(state, caller, edited, once, owner.id)
-            trials = yield from group_edits.trials_of_retry(state, edited, group_edit.title)
+            circles = yield from group_edits.check_of_retry(state, edited, group_edit.title)
 
             def commit(state: State, change_id: int) -> Admitted:
                 if once and (earlier := admission.find_repeated(state, owner, once)):
                     return earlier
                 group_edits.confirm(state, checked)
-                edits.refuse_name_circle(state, trials)
+                circles.refuse_names(state)
                 admitted = prepared.commit(state, change_id)
                 group_edits.change(state, caller, checked, [job.id for job in admitted.jobs])
                 return admitted

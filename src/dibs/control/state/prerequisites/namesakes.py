@@ -5,8 +5,9 @@ It is the order of submission, which no move in the queue changes: a job that wa
 namesake that follows it would never start.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 
 from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason, ReasonCode
@@ -14,18 +15,28 @@ from dibs.model.text import quote
 
 _Name = tuple[int, str]  # with its owner's id
 _Place = tuple[int, str]  # the number and the id of a job, or of its group
+_place_in_line = attrgetter("place")
+
+
+class _Turn:
+    """The jobs that share a place in the line of a name: one job, or those of a group."""
+
+    __slots__ = ("job_ids", "name", "place")
+
+    def __init__(self, name: _Name, place: _Place) -> None:
+        self.name, self.place = name, place
+        self.job_ids: dict[str, None] = {}
 
 
 class Namesakes:
-    """It keeps no lines, and so costs nothing, while no job is `one_at_a_time`."""
+    """It keeps a line for every name, since making them for a first `one_at_a_time` job is slow."""
 
     def __init__(self, jobs: Mapping[str, JobRecord], running: Callable[[], Iterable[str]]) -> None:
         self._jobs, self._running = jobs, running
         self._takers: set[str] = set()  # the unfinished jobs that are `one_at_a_time`
-        self._lines: dict[_Name, list[_Place]] = {}
-        self._members: dict[tuple[_Name, _Place], dict[str, None]] = {}
-        self._places: dict[str, tuple[_Name, _Place]] = {}
-        self._due: dict[tuple[_Name, _Place], None] = {}
+        self._lines: dict[_Name, list[_Turn]] = {}
+        self._turn_of: dict[str, _Turn] = {}
+        self._due: dict[_Turn, None] = {}
 
     @property
     def are_tracked(self) -> bool:
@@ -35,24 +46,21 @@ class Namesakes:
     def track(self, job: JobRecord) -> bool:
         """Takes note of a change to a job. Returns False if it must wait for a namesake."""
         takes_turns = job.spec.one_at_a_time and not job.ended
-        if not (takes_turns or self._takers):
-            return True
-        if not self._takers:
-            for other in self._jobs.values():
-                self._move(other)
         (self._takers.add if takes_turns else self._takers.discard)(job.id)
-        self._move(job)
-        line = self._lines.get(name := _name_of(job))
-        if line and job.spec.one_at_a_time and job.attempts and line[0] != _place_of(job):
-            self._due[name, line[0]] = None  # it ran out of turn, and may have stopped
-        if not self._takers:
-            self._lines, self._members, self._places, self._due = {}, {}, {}, {}
+        if job.spec.name or job.id in self._turn_of:
+            self._move(job)
+        if job.spec.one_at_a_time and job.attempts:
+            line = self._lines.get(_name_of(job))
+            if line and line[0].place != _place_of(job):
+                self._due[line[0]] = None  # it ran out of turn, and may have stopped
         return not takes_turns or self._ahead_of(job) is None
 
     def take_due(self) -> list[str]:
         """Returns the jobs that may have gained or lost their turn."""
         due, self._due = self._due, {}
-        return [job for key in due for job in self._members.get(key, ()) if job in self._takers]
+        if not self._takers:
+            return []
+        return [job_id for turn in due for job_id in turn.job_ids if job_id in self._takers]
 
     def blocker(self, job: JobRecord) -> Reason | None:
         if not job.spec.one_at_a_time or (ahead := self._ahead_of(job)) is None:
@@ -66,28 +74,11 @@ class Namesakes:
         """Yields the jobs and groups that a job waits for, back to one that waits for the rest."""
         if not job.spec.one_at_a_time:
             return
-        name = _name_of(job)
-        if self._takers:
-            line = self._lines.get(name, [])
-        else:  # the job is a dry run, or an edit that has yet to be made
-            line = sorted({_place_of(j) for j in self._jobs.values() if _name_of(j) == name})
-        for nth in reversed(range(bisect_left(line, _place_of(job)))):
-            yield line[nth][1]
-            if next(iter(self._members.get((name, line[nth]), ())), None) in self._takers:
+        line = self._lines.get(_name_of(job), [])
+        for nth in reversed(range(bisect_left(line, _place_of(job), key=_place_in_line))):
+            yield line[nth].place[1]
+            if next(iter(line[nth].job_ids)) in self._takers:
                 return
-
-    def earlier_than_any(self, jobs: Iterable[JobRecord]) -> set[str]:
-        """Returns the jobs and groups that some of these wait for, which are all of one group."""
-        by_name = {job.spec.name: job for job in jobs if job.spec.one_at_a_time}
-        if len(by_name) <= 1:
-            return {each for job in by_name.values() for each in self.earlier(job)}
-        # A search for each name might go through all jobs each time.
-        one = next(iter(by_name.values()))
-        others = (j for j in self._jobs.values() if j.group_id != one.group_id)
-        places = {
-            _place_of(j) for j in others if j.spec.name in by_name and j.user_id == one.user_id
-        }
-        return {place[1] for place in places if place < _place_of(one)}
 
     def _ahead_of(self, job: JobRecord) -> str | None:
         """Returns the namesake just before a job, or else a later one that has the turn."""
@@ -95,38 +86,40 @@ class Namesakes:
             return earlier
         # An edit or a group's retry can put a job ahead of one that has started.
         name, own = _name_of(job), _place_of(job)
-        running = (self._places[each] for each in self._running() if each in self._takers)
-        return next((place[1] for named, place in running if named == name and place != own), None)
+        running = (self._turn_of[each] for each in self._running() if each in self._takers)
+        return next((t.place[1] for t in running if t.name == name and t.place != own), None)
 
     def _move(self, job: JobRecord) -> None:
         """Puts a job where it now belongs, which is nowhere if it has ended or has no name."""
-        now = (_name_of(job), _place_of(job)) if job.spec.name and not job.ended else None
-        if (before := self._places.pop(job.id, None)) != now:
-            if before:
-                self._leave(job.id, *before)
-            if now:
-                self._enter(job.id, *now)
-        if now:
-            self._places[job.id] = now
+        belongs = job.spec.name and not job.ended
+        if turn := self._turn_of.get(job.id):
+            if belongs and turn.name[1] == job.spec.name:
+                return
+            self._leave(job.id)
+        if belongs:
+            self._enter(job.id, _name_of(job), _place_of(job))
 
     def _enter(self, job_id: str, name: _Name, place: _Place) -> None:
-        if (name, place) not in self._members:
-            line = self._lines.setdefault(name, [])
-            if line and place < line[0]:
-                self._due[name, line[0]] = None
-            insort(line, place)
-        self._members.setdefault((name, place), {})[job_id] = None
+        line = self._lines.setdefault(name, [])
+        nth = bisect_left(line, place, key=_place_in_line)
+        if nth == len(line) or line[nth].place != place:
+            if line and nth == 0:
+                self._due[line[0]] = None
+            line.insert(nth, _Turn(name, place))
+        self._turn_of[job_id] = line[nth]
+        line[nth].job_ids[job_id] = None
 
-    def _leave(self, job_id: str, name: _Name, place: _Place) -> None:
-        del self._members[name, place][job_id]
-        if self._members[name, place]:
+    def _leave(self, job_id: str) -> None:
+        turn = self._turn_of.pop(job_id)
+        del turn.job_ids[job_id]
+        if turn.job_ids:
             return
-        line = self._lines[name]
-        del self._members[name, place], line[nth := bisect_left(line, place)]
+        line = self._lines[turn.name]
+        del line[nth := bisect_left(line, turn.place, key=_place_in_line)]
         if not line:
-            del self._lines[name]
+            del self._lines[turn.name]
         elif nth == 0:
-            self._due[name, line[0]] = None
+            self._due[line[0]] = None
 
 
 def awaits_namesake(job: JobRecord, other: JobRecord) -> bool:

@@ -62,17 +62,9 @@ class Prerequisites:
         newest = jobs[next(reversed(self.groups.unfinished(job.group_id)))]
         return newest is job or newest.status is Status.RUNNING
 
-    def any_takes_turns(self) -> bool:
-        """Whether any unfinished job is `one_at_a_time`."""
-        return self.namesakes.are_tracked
-
-    def earlier_namesakes(self, job: JobRecord) -> list[str]:
-        """Returns the jobs that a job waits for because of its name."""
-        return [*self.namesakes.earlier(job)]
-
-    def earlier_namesakes_of_any(self, jobs: Iterable[JobRecord]) -> set[str]:
-        """Returns the jobs that one job, or some of a group's, wait for because of their names."""
-        return self.namesakes.earlier_than_any(jobs)
+    def earlier_namesakes(self, jobs: Iterable[JobRecord]) -> list[str]:
+        """Returns the jobs and groups that some jobs wait for because of their names."""
+        return [each for job in jobs for each in self.namesakes.earlier(job)]
 
     def withdraw(self, job: JobRecord) -> None:
         self.calendar.forget(job)
