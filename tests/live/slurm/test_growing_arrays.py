@@ -17,9 +17,9 @@ def note(self, change_id, init=changes.Unsettled.__init__):
     awaited.add(change_id)
     init(self, change_id)
 
-def advance(state, advance=roll_forward.advance):
+def advance(state, is_held_up, advance=roll_forward.advance):
     if not state.bulk.underway or awaited & state.bulk.underway.keys() or not is_adding(state):
-        advance(state)
+        advance(state, is_held_up)
 
 def is_adding(state):
     return any(each.is_admission for each in state.bulk.underway.values())
