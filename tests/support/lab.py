@@ -137,7 +137,9 @@ class Lab:
         self.url = url
         path = self._opened.enter_context(socket_address(str(self.home / "dibs.sock")))
         # Loading the roots of trust takes longer than many a test does.
-        transport = httpx.HTTPTransport(uds=path, verify=False)
+        # The server closes a connection that has idled for 5 s, perhaps as a request is sent on it.
+        limits = httpx.Limits(keepalive_expiry=2)
+        transport = httpx.HTTPTransport(uds=path, verify=False, limits=limits)
         self.http = httpx.Client(base_url="http://localhost", transport=transport, timeout=60)
         self.http.get("/")
 
