@@ -17,6 +17,8 @@ from dibs.node.keeper.record import Record
 from tests.support.sql import sql
 
 ROOT = Path(__file__).parents[2]
+# The server closes an idle connection after 5 s, which is when httpx would stop reusing it.
+HTTP_LIMITS = httpx.Limits(keepalive_expiry=2)
 DIBS = [sys.executable, "-P", "-m", "dibs"]
 # It keeps the right to read, since Python and the checkout may lie where only root can look.
 AS_DAEMON = [
@@ -137,9 +139,7 @@ class Lab:
         self.url = url
         path = self._opened.enter_context(socket_address(str(self.home / "dibs.sock")))
         # Loading the roots of trust takes longer than many a test does.
-        # The server closes a connection that has idled for 5 s, perhaps as a request is sent on it.
-        limits = httpx.Limits(keepalive_expiry=2)
-        transport = httpx.HTTPTransport(uds=path, verify=False, limits=limits)
+        transport = httpx.HTTPTransport(uds=path, verify=False, limits=HTTP_LIMITS)
         self.http = httpx.Client(base_url="http://localhost", transport=transport, timeout=60)
         self.http.get("/")
 

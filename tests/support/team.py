@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.lab import Lab
+from tests.support.lab import HTTP_LIMITS, Lab
 from tests.support.ports import spare_port
 
 HUB_TOKEN = {"HF_TOKEN": "hf_of_the_submitter"}
@@ -38,15 +38,13 @@ class TeamLab(Lab):
         """This lab, over TCP with that token."""
         person, headers = copy.copy(self), {"authorization": f"Bearer {token}"} if token else {}
         person.token, person.env = token, self.env | {"DIBS_URL": self.url, "DIBS_TOKEN": token}
-        # The server closes an idle connection after 5 s, which is when httpx would stop reusing it.
-        limits = httpx.Limits(keepalive_expiry=2)
         person.http = httpx.Client(
             base_url=self.url,
             headers=headers,
             timeout=60,
             trust_env=False,
             verify=False,
-            limits=limits,
+            limits=HTTP_LIMITS,
         )
         self._clients.append(person.http)
         return person
