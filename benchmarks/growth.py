@@ -122,11 +122,13 @@ def changes(site: Site, things: Things, meter: ServerMeter, only: str) -> Iterat
 
     # A sweep's changes build on each other, so they are made all together or not at all.
     of_sweep = probes.SWEEP_CHANGES if only in "\n".join(probes.SWEEP_CHANGES) else []
-    for line in [*(each for each in probes.CHANGES * ROUNDS if only in each), *of_sweep]:
+    for line in [*(each for each in probes.CHANGES * ROUNDS if only in each), *of_sweep * ROUNDS]:
         headers = {"authorization": f"Bearer {site.lab.new_token()}"} if "session" in line else {}
         yield line, partial(change, *things.fill(line).split(maxsplit=2), **headers)
         site.lab.http.cookies.clear()
         things.end_running()
+        if line == "DELETE /api/v1/groups/GROUP":
+            things.replace_group()
 
 
 def measure(sizes: Sizes, browser: Any, only: str) -> dict[str, Cost]:

@@ -73,6 +73,7 @@ class Things:
     def __init__(self, site: Site) -> None:
         self._site, self._lab, self._numbers = site, site.lab, count(4)
         self._running: list[str] = []
+        self._group = site.group
 
     def fill(self, text: str) -> str:
         def thing(word: re.Match[str]) -> str:
@@ -87,6 +88,10 @@ class Things:
         while self._running:
             self._lab.cancel(self._running.pop())
 
+    def replace_group(self) -> None:
+        """Submits a sweep in the place of the one that a probe has deleted."""
+        self._group = self._job(array=f"1-{self._site.sizes.sweep}")["group_id"]
+
     @cached_property
     def _makers(self) -> dict[str, Callable[[], object]]:
         site, sizes, lab = self._site, self._site.sizes, self._lab
@@ -96,7 +101,7 @@ class Things:
             "COUNT": lambda: 4 + next(self._numbers) % 7,
             "SETTING": lambda: lab.limits(max_attempts=2) and "max_attempts",
             "ENDED": lambda: site.ended,
-            "GROUP": lambda: site.group,
+            "GROUP": lambda: self._group,
             "HOOK": lambda: hook,
             "CONFIG": lambda: "c",
             "NODE": lambda: "w1",

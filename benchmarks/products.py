@@ -24,7 +24,8 @@ def editing(jobs: int, kilobytes: int) -> Figure:
     with private_server("a100:1") as server:
         call, meter = server.connection.call, ServerMeter(server.pid)
         call("POST", JOBS, BLOCKER)
-        group = call("POST", JOBS, WAITING | {"array": f"1-{jobs}", "env": env})["group_id"]
+        sweep = WAITING | {"array": f"1-{jobs}", "inherited_env": env}
+        group = call("POST", JOBS, sweep)["group_id"]
         call("PATCH", f"/api/v1/groups/{group}", {"env": {"SEED": "1"}})
         name = f"Editing {jobs:,} jobs with {kilobytes} kB, at the peak"
         return Figure(name, meter.mib("VmHWM"), "MiB")
