@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from dibs.client.connection import Connection
@@ -23,6 +24,16 @@ class Server(NamedTuple):
     folder: Path
     env: dict[str, str]
     connection: Connection
+
+
+def median_seconds(server: Server, path: str) -> float:
+    """Returns how long a GET takes, as the median of 20."""
+    took = []
+    for _ in range(20):
+        began = time.perf_counter()
+        server.connection.get(path)
+        took.append(time.perf_counter() - began)
+    return median(took)
 
 
 class Figure(NamedTuple):

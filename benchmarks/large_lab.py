@@ -8,9 +8,8 @@ import signal
 import subprocess
 import sys
 import time
-from statistics import median
 
-from harness import DIBS, Figure, Server, private_server, report
+from harness import DIBS, Figure, Server, median_seconds, private_server, report
 
 # As root, a server with users would take the socket of the machine's real one.
 NO_TEAM_SOCKET = "--team-socket=none"
@@ -36,12 +35,7 @@ def status_beside(server: Server, logs: int) -> float:
         (server.folder / "home" / "logs" / f"{n:08x}.1.log").touch()
     while not server.connection.get("/api/v1/status")["logs"]:
         pass
-    took = []
-    for _ in range(20):
-        began = time.perf_counter()
-        server.connection.get("/api/v1/status")
-        took.append(time.perf_counter() - began)
-    return median(took)
+    return median_seconds(server, "/api/v1/status")
 
 
 def first_word_of_list(server: Server) -> float:

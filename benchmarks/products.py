@@ -9,9 +9,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
-from harness import Figure, ServerMeter, private_server, report
+from harness import Figure, ServerMeter, median_seconds, private_server, report
 from replay import replay
 
 JOBS = "/api/v1/jobs"
@@ -53,12 +52,8 @@ def status(jobs: int) -> Figure:
         server.connection.call("POST", JOBS, BLOCKER)
         server.connection.call("POST", JOBS, WAITING | {"array": f"1-{jobs}"})
         ServerMeter(server.pid).await_quiet()
-        took = []
-        for _ in range(20):
-            began = time.perf_counter()
-            server.connection.get("/api/v1/status")
-            took.append(time.perf_counter() - began)
-        return Figure(f"The status, with {jobs:,} jobs waiting", median(took) * 1000, "ms")
+        took = median_seconds(server, "/api/v1/status")
+        return Figure(f"The status, with {jobs:,} jobs waiting", took * 1000, "ms")
 
 
 def replaying(queues: int) -> Figure:
