@@ -231,8 +231,7 @@ def _lines(
             key = (partition["name"], node.name) if by_node else tuple([f(alone) for f in parting])
             if (key, node) not in seen:
                 seen.add((key, node))
-                if (line := lines.setdefault(key, alone)) is not alone:
-                    line.nodes.append(node)
+                lines.setdefault(key, _Line(partition, [])).nodes.append(node)
     ordered = list(lines.values())
     if order := arguments.last("sort"):
         columns.sort_rows(ordered, order, _FIELDS)
