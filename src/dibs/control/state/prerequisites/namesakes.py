@@ -39,7 +39,7 @@ class Namesakes:
         self._due: dict[_Turn, None] = {}
 
     @property
-    def are_tracked(self) -> bool:
+    def any_takes_turns(self) -> bool:
         """Whether any unfinished job is `one_at_a_time`."""
         return bool(self._takers)
 
@@ -47,8 +47,7 @@ class Namesakes:
         """Takes note of a change to a job. Returns False if it must wait for a namesake."""
         takes_turns = job.spec.one_at_a_time and not job.ended
         (self._takers.add if takes_turns else self._takers.discard)(job.id)
-        if job.spec.name or job.id in self._turn_of:
-            self._move(job)
+        self._move(job)
         if job.spec.one_at_a_time and job.attempts:
             line = self._lines.get(_name_of(job))
             if line and line[0].place != _place_of(job):

@@ -54,7 +54,7 @@ class Prerequisites:
 
     def is_awaited(self, job: JobRecord, jobs: Mapping[str, JobRecord]) -> bool:
         """Whether the job's completion could free or end another, apart from `max_parallel`."""
-        if job.id in self.dependents or (job.spec.name and self.namesakes.are_tracked):
+        if job.id in self.dependents or (job.spec.name and self.namesakes.any_takes_turns):
             return True
         if not job.group_id or job.group_id not in self.dependents:
             return False
