@@ -13,7 +13,8 @@ from dibs.control.execution import (
     eviction_notices,
     idle_jobs,
 )
-from dibs.control.jobs import actions, edits, results
+from dibs.control.jobs import actions, results
+from dibs.control.jobs.edits import job_edits
 from dibs.control.jobs.staging import SliceWriter
 from dibs.control.loop import commands
 from dibs.control.loop.error_line_reader import ErrorLineReader
@@ -191,10 +192,10 @@ def keep_the_logs_of_a_deleted_job(patch):
 
 @caught_as("only a part of", features.GroupEdits)
 def edit_all_but_one_job_of_a_group(patch):
-    def prepare(state, caller, revisions, *rest, prepare=edits.prepare):
+    def prepare(state, caller, revisions, *rest, prepare=job_edits.prepare):
         return prepare(state, caller, revisions[:-1] or revisions, *rest)
 
-    patch.setattr(edits, "prepare", prepare)
+    patch.setattr(job_edits, "prepare", prepare)
 
 
 @caught_as("before a stored change reached it", features.Slices)

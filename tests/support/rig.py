@@ -8,7 +8,8 @@ from dibs.backends.protocol import WITH_KEEPERS, Backend, Backends
 from dibs.control.drafting import sweeps
 from dibs.control.drafting.spec import Context, draft_submission
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission, group_edits, roll_forward
+from dibs.control.jobs import admission, roll_forward
+from dibs.control.jobs.edits import group_edits
 from dibs.control.jobs.staging import in_this_turn
 from dibs.control.loop.controller import Controller
 from dibs.control.people import users

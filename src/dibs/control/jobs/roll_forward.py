@@ -4,15 +4,8 @@ A slice refuses nothing, and passes over a job that has ended or moved on since 
 """
 
 from dibs.control.execution import dependencies
-from dibs.control.jobs import (
-    actions,
-    admission,
-    edits,
-    group_approvals,
-    group_edits,
-    reorder,
-    restore_holds,
-)
+from dibs.control.jobs import actions, admission, group_approvals, restore_holds
+from dibs.control.jobs.edits import group_edits, job_edits, reorder
 from dibs.control.state.bulk.changes import Underway
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
@@ -59,9 +52,9 @@ def _apply_slice(state: State, underway: Underway, part: bulk.Slice) -> list[str
                             _apply(state, job, cancel)
             return [job.id for job in added]
         case bulk.EditEach():
-            edits.apply_slice(state, underway, action, part)
+            job_edits.apply_slice(state, underway, action, part)
         case bulk.AnnotateEach():
-            edits.annotate_slice(state, action, part)
+            job_edits.annotate_slice(state, action, part)
         case bulk.MoveEach():
             reorder.apply_slice(state, action, part)
         case bulk.RenameEach() | bulk.LimitEach():

@@ -11,15 +11,13 @@ from dibs.control.jobs import (
     actions,
     admission,
     approvals,
-    edits,
     group_approvals,
-    group_edits,
-    reorder,
     restore_holds,
     roll_forward,
 )
 from dibs.control.jobs.admission import Idempotency
-from dibs.control.jobs.group_edits import GroupEdit
+from dibs.control.jobs.edits import group_edits, job_edits, reorder
+from dibs.control.jobs.edits.group_edits import GroupEdit
 from dibs.control.jobs.staging import Overtaken, in_this_turn
 from dibs.control.loop import commands
 from dibs.control.notifications import templates
@@ -537,8 +535,8 @@ def check_edit(rig, job_ids, group_id=None, **options):
     edit, made = Edit(**options), []
     for job in map(rig.state.jobs.get, job_ids):
         draft = redraft(job.spec, rig.state.payload(job), edit, rig.context(edit))
-        made.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
-    return at_once(edits.prepare(rig.state, ALICE, made, edit, None, group_id))
+        made.append(job_edits.Revision(job.id, job.spec, job.payload_digest, draft))
+    return at_once(job_edits.prepare(rig.state, ALICE, made, edit, None, group_id))
 
 
 def commit(rig, checked):

@@ -3,7 +3,8 @@
 import pytest
 
 from dibs.control.drafting.spec import redraft
-from dibs.control.jobs import actions, approvals, edits, group_approvals, lookup
+from dibs.control.jobs import actions, approvals, group_approvals, lookup
+from dibs.control.jobs.edits import job_edits
 from dibs.control.policy import approval_rules, budgets, server_settings
 from dibs.control.policy.approval_rules import RuleForm
 from dibs.control.policy.budgets import BudgetForm
@@ -33,8 +34,10 @@ def edit(rig, *job_ids, caller=ALICE, group=None, **options):
             draft = redraft(
                 job.spec, reader.payload(job.payload_digest), stated, rig.context(stated)
             )
-        revisions.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
-    return rig.run_in_steps(edits.prepare, revisions, stated, stated.before, group, caller=caller)
+        revisions.append(job_edits.Revision(job.id, job.spec, job.payload_digest, draft))
+    return rig.run_in_steps(
+        job_edits.prepare, revisions, stated, stated.before, group, caller=caller
+    )
 
 
 def add_rule(rig, condition, threshold):

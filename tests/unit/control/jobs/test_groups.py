@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dibs.control.drafting.spec import draft_retry
-from dibs.control.jobs import actions, admission, group_approvals, group_edits, lookup
+from dibs.control.jobs import actions, admission, group_approvals, lookup
 from dibs.control.jobs.admission import Idempotency
+from dibs.control.jobs.edits import group_edits
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import BudgetForm
 from dibs.control.state.bulk.steps import at_once

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from dibs.control.drafting.spec import redraft
-from dibs.control.jobs import actions, edits, previews, reorder
+from dibs.control.jobs import actions, previews
+from dibs.control.jobs.edits import job_edits, reorder
 from dibs.control.state.bulk.steps import at_once
 from dibs.model.errors import Invalid, Rejected
 from dibs.model.submission import Edit
@@ -21,8 +22,8 @@ def edit(rig, *job_ids, group_id=None, **options):
     stated, revisions = Edit(**options), []
     for job in map(rig.job, job_ids):
         draft = redraft(job.spec, rig.state.payload(job), stated, rig.context(stated))
-        revisions.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
-    rig.run_in_steps(edits.prepare, revisions, stated, None, group_id)
+        revisions.append(job_edits.Revision(job.id, job.spec, job.payload_digest, draft))
+    rig.run_in_steps(job_edits.prepare, revisions, stated, None, group_id)
 
 
 def cancel(rig, job_id):

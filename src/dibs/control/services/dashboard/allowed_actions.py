@@ -3,7 +3,8 @@
 from itertools import islice
 
 from dibs.control.drafting import reruns
-from dibs.control.jobs import approvals, edits, requeue, results
+from dibs.control.jobs import approvals, requeue, results
+from dibs.control.jobs.edits import time_limits
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.services.dashboard.offers import passes
 from dibs.control.state.view import StateView
@@ -42,7 +43,7 @@ def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord)
         "again": job is subject and _lacks_only_variables(state, caller, job),
         "release": owns and Status.PENDING in present and held > 0,
         "hold": owns and Status.PENDING in present and held < waiting,
-        "edit": owns and (waits or (job is subject and edits.may_retime(state, job))),
+        "edit": owns and (waits or (job is subject and time_limits.may_retime(state, job))),
         "priority": waits and caller.level.reaches(Level.LEAD),
         "requeue": owns and job is subject and requeue.may_requeue(state, caller, job),
         "give_up": owns and job is subject and bool(requeue.ranks_to_give_up(state, job)),

@@ -5,9 +5,9 @@ from functools import lru_cache
 from dibs.control.drafting import source_tree
 from dibs.control.drafting.spec import redraft, with_files_kept
 from dibs.control.drafting.sweeps import Redrafts, check_max_parallel, refuse_max_parallel
-from dibs.control.jobs import edits, group_edits
 from dibs.control.jobs.actions import unfinished_of
-from dibs.control.jobs.edits import Revision, stated_in
+from dibs.control.jobs.edits import group_edits, job_edits
+from dibs.control.jobs.edits.job_edits import Revision, stated_in
 from dibs.control.jobs.lookup import id_to_follow
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
@@ -61,7 +61,7 @@ class Editing:
 
         revisions = await self._queries.read(draft)
         return await self._loop.do_in_steps(
-            lambda state: edits.prepare(state, caller, revisions, edit, before, group_id)
+            lambda state: job_edits.prepare(state, caller, revisions, edit, before, group_id)
         )
 
 

@@ -11,9 +11,9 @@ from dibs.control.drafting.spec import (
     JobDraft,
     draft_retry,
 )
-from dibs.control.jobs import group_edits
 from dibs.control.jobs.admission import Idempotency
-from dibs.control.jobs.group_edits import GroupEdit
+from dibs.control.jobs.edits import group_edits
+from dibs.control.jobs.edits.group_edits import GroupEdit
 from dibs.control.jobs.lookup import owner_of_reference, resolve_group, resolve_job
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks

@@ -20,9 +20,10 @@ from dibs.control.drafting.spec import (
     draft_submission,
 )
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission, admission_checks, group_edits, previews
+from dibs.control.jobs import admission, admission_checks, previews
 from dibs.control.jobs.admission import Admitted, Idempotency
-from dibs.control.jobs.group_edits import GroupEdit
+from dibs.control.jobs.edits import group_edits
+from dibs.control.jobs.edits.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow, warn_of_references
 from dibs.control.jobs.new_jobs import screen_drafts, unused_number
 from dibs.control.jobs.previews import Preview
