@@ -9,7 +9,7 @@ import psutil
 from contenders import Dibs
 from harness import DIBS
 
-from dibs.control.state.live import scrambled_id
+from dibs.model.job_numbers import scrambled_id
 
 WAITING, ENDED = 100_000, 1_000_000
 

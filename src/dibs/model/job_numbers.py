@@ -1,6 +1,6 @@
 """Numbers as references: `123` for a job or a group, and `123_4` for one job of an array.
 
-Jobs and groups draw from one sequence, so no number stands for both.
+Jobs and groups draw from one sequence, so no number stands for both. Each number also gives an id.
 """
 
 import re
@@ -29,3 +29,19 @@ def read_number(reference: str) -> Numbered | None:
     if not (found := _REFERENCE.fullmatch(reference)):
         return None
     return Numbered(int(found[1]), int(found[2]) if found[2] else None)
+
+
+def scrambled_id(installation: str, number: int) -> str:
+    """Returns the id of a job's number. Ids never repeat, and differ from their first digit.
+
+    Of the 16 ids that belong to a number, it takes the first that starts with a letter, so that
+    the start of an id is not mistaken for a number.
+    """
+    first = number + int(installation[:8], 16)
+    for candidate in range(first, first + 2**32, 2**28):
+        mixed = candidate & 0xFFFFFFFF
+        mixed = (mixed ^ mixed >> 16) * 0x7FEB352D & 0xFFFFFFFF
+        mixed = (mixed ^ mixed >> 16) * 0x846CA68B & 0xFFFFFFFF
+        if mixed >= 0xA0000000:
+            break
+    return f"{mixed ^ mixed >> 16:08x}"

@@ -51,6 +51,7 @@ from dibs.model.job import (
     Replica,
     live_refs,
 )
+from dibs.model.job_numbers import scrambled_id
 from dibs.model.node import GpuHealth, Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
@@ -452,19 +453,3 @@ class State:
             with self.store.read() as reader:
                 stored = reader.usage(wall - half_life * HALF_LIVES_REMEMBERED)
                 self.scheduler.apply(recent_use(chain(recent, stored), wall, self.now(), half_life))
-
-
-def scrambled_id(installation: str, number: int) -> str:
-    """Returns the id of a job's number. Ids never repeat, and differ from their first digit.
-
-    Of the 16 ids that belong to a number, it takes the first that starts with a letter, so that
-    the start of an id is not mistaken for a number.
-    """
-    first = number + int(installation[:8], 16)
-    for candidate in range(first, first + 2**32, 2**28):
-        mixed = candidate & 0xFFFFFFFF
-        mixed = (mixed ^ mixed >> 16) * 0x7FEB352D & 0xFFFFFFFF
-        mixed = (mixed ^ mixed >> 16) * 0x846CA68B & 0xFFFFFFFF
-        if mixed >= 0xA0000000:
-            break
-    return f"{mixed ^ mixed >> 16:08x}"

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from dibs.control.jobs import actions, admission, lookup
 from dibs.control.state import live
 from dibs.model.errors import Forbidden, Invalid, NotFound
+from dibs.model.job_numbers import scrambled_id
 from dibs.model.settings import Visibility
 from tests.support.rig import ALICE, Rig
 
@@ -89,7 +90,7 @@ def test_the_start_of_an_old_id_still_works_unless_it_is_anothers_number(rig, mo
 
 
 def test_new_ids_begin_with_a_letter():
-    ids = [live.scrambled_id("5eed5eed", number) for number in range(10_000)]
+    ids = [scrambled_id("5eed5eed", number) for number in range(10_000)]
     assert sum(each[0].isdigit() for each in ids) < 20
 
 
