@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ from tests.support.web.browser import PAGES, Tab, chromium
 GROWING, CONSTANT = 12, 2
 # A smaller cost counts as this much, since it is within the noise.
 LEAST_SECONDS, LEAST_MIB = 0.005, 8.0
+# Only its own dimension has an ended sweep, which would thin out the tenfold of ended jobs.
+USUAL = {"ended_sweep": Sizes(ended_sweep=10_000)}
 ROUNDS = 3  # of a request or a page, of which the cheapest counts
 
 # Runs a command from a small process, whose peak memory the command would otherwise inherit.
@@ -90,7 +92,7 @@ def pages(site: Site, browser: Any) -> Iterator[Probe]:
         return Cost(size, metrics()["TaskDuration"] - before)
 
     named = {"jobs/ENDED": f"jobs/{site.ended}", "jobs/GROUP": f"jobs/{site.group}"}
-    for name in [*PAGES, *named, "jobs?q=dino"] * ROUNDS:
+    for name in [*PAGES, *named, "jobs?q=dino", "jobs?user=owner"] * ROUNDS:
         # Each is opened from a small page, so that taking the last one down does not count.
         tab.go("admin/audit?actor=u0" if name == "admin/budgets" else "admin/budgets")
         yield f"page /{name}", partial(visit, named.get(name, name))
@@ -175,17 +177,18 @@ def main() -> int:
     parser.add_argument("dimensions", nargs="*", help=", ".join(Sizes._fields))
     parser.add_argument("--all", action="store_true", help=f"also print ratios under {CONSTANT}")
     parser.add_argument("--only", default="", help="measure only what has this text in its name")
-    asked, sizes, missed = parser.parse_args(), Sizes(), 0
+    asked, missed = parser.parse_args(), 0
     if unknown := set(asked.dimensions).difference(Sizes._fields):
         parser.error(f"there is no dimension {min(unknown)}")
     if unaccounted := probes.unaccounted():
         sys.exit(f"neither probed nor excused in growth_probes.py: {', '.join(unaccounted)}")
-    print(sizes)
+    print(Sizes(), USUAL)
     with chromium() as browser:
-        usual = measure(sizes, browser, asked.only)
+        measured = cache(lambda sizes: measure(sizes, browser, asked.only))
         for name in asked.dimensions or Sizes._fields:
-            large = sizes._replace(**{name: 10 * getattr(sizes, name)})
-            missed += compare(name, usual, measure(large, browser, asked.only), asked.all)
+            usual = USUAL.get(name, Sizes())
+            large = usual._replace(**{name: 10 * getattr(usual, name)})
+            missed += compare(name, measured(usual), measured(large), asked.all)
     return int(missed > 0)
 
 

@@ -143,6 +143,11 @@ GOES_THROUGH = {
         **_START,
         **_ALL_OF_THE_DATABASE,
     },
+    "ended_sweep": {
+        r"usage|timeline|page /queues$": "adds up the jobs of a period",
+        "replay": "replays them",
+        **_ALL_OF_THE_DATABASE,
+    },
     "environment": {},
     "queues": {
         "MANIFEST": "reads each of them",

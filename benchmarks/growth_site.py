@@ -21,7 +21,8 @@ from tests.support.receivers import Hooks
 
 class Sizes(NamedTuple):
     jobs: int = 3000  # that have ended; a tenth as many single jobs wait
-    sweep: int = 1000
+    sweep: int = 1000  # that waits
+    ended_sweep: int = 0  # the last to end
     environment: int = 5000  # bytes
     queues: int = 30
     users: int = 50
@@ -45,7 +46,8 @@ def running_site(sizes: Sizes) -> Iterator[Site]:
         try:
             lab.home.mkdir(mode=0o700)
             people = [(1, "owner", "default")]
-            write_history(lab.db, ["node-0", "node-1"], people, sizes.jobs, 20 * 3600)
+            nodes, jobs = ["node-0", "node-1"], sizes.jobs + sizes.ended_sweep
+            write_history(lab.db, nodes, people, jobs, 20 * 3600, sweep=sizes.ended_sweep)
             lab.start(gpus="a100:1")
             with _workers(lab, sizes.nodes):
                 yield _filled(lab, sizes, hooks.url())

@@ -4,8 +4,10 @@ import random
 import time
 from itertools import count
 
+from msgspec.structs import replace
+
 from dibs.control.state.usage import usage_of
-from dibs.model.job import Attempt, Event, JobRecord, JobSpec, Replica
+from dibs.model.job import GROUP_PREFIX, Attempt, Event, JobRecord, JobSpec, Replica, SweepPoint
 from dibs.model.node import Place
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
@@ -22,10 +24,11 @@ _SPLITS = [(8,), (4, 4), (4, 2, 2), (4, 2, 1, 1), (2, 2, 2, 1, 1)]
 _AT_A_TIME = 5000
 
 
-def write_history(db, nodes, people, jobs, seconds, busy_since=None):
+def write_history(db, nodes, people, jobs, seconds, busy_since=None, sweep=0):
     """About so many ended jobs, over so long, on nodes of eight GPUs. Returns the last of them.
 
     `people` are (id, name, queue). `busy_since` says from when each (node, GPU) is taken.
+    The last `sweep` jobs are one array, of the first person.
     """
     dice, now, runs = random.Random(0), time.time(), []
     lanes = []
@@ -44,8 +47,13 @@ def write_history(db, nodes, people, jobs, seconds, busy_since=None):
         with store.read() as reader:
             first = reader.last_job_number() + 1
         changes = Changes(payloads={"made-up": b"{}"})
+        group_number = first + jobs - sweep
         for number, run in enumerate(sorted(runs)[-jobs:], first):
-            job = _add(changes, dice, number, dice.choice(people), *run)
+            if number < group_number:
+                job = _add(changes, dice, number, dice.choice(people), *run)
+            else:
+                job = _add(changes, dice, number + 1, people[0], *run)
+                _join_array(job, group_number)
             if len(changes.new_jobs) == _AT_A_TIME:
                 store.commit(changes)
                 changes = Changes()
@@ -53,6 +61,17 @@ def write_history(db, nodes, people, jobs, seconds, busy_since=None):
     finally:
         store.close()
     return job
+
+
+def _join_array(job, group_number):
+    job.group_id, job.group_number = f"{GROUP_PREFIX}{_id_of(group_number + 1)}", group_number
+    job.array_index = job.number - group_number
+    point = SweepPoint((("index", str(job.array_index)),), "grid")
+    job.spec = replace(job.spec, name="grid", point=point)
+
+
+def _id_of(number):
+    return f"{number * 0x9E3779B1 % 2**31:08x}"  # with a digit first, unlike the server's own
 
 
 def _add(changes, dice, number, person, started, ended, node, gpus):
@@ -84,7 +103,7 @@ def _add(changes, dice, number, person, started, ended, node, gpus):
     )
     job = changes.new_jobs[number] = JobRecord(
         number=number,
-        id=f"{number * 0x9E3779B1 % 2**31:08x}",  # with a digit first, unlike the server's own
+        id=_id_of(number),
         user_id=user_id,
         user=user,
         team=queue,

@@ -23,10 +23,10 @@ class Served:
         self.loop.start()
         self.service = Service(self.loop, "/configs")
 
-    async def end(self, job_id, exit_code=0):
+    async def end(self, job_id, exit_code=0, **facts):
         """Ends a running job."""
         ref = self._rig.backend.launches[job_id].ref
-        self._report(AttemptEnded(ref=ref, ending=Ending.EXITED, exit_code=exit_code))
+        self._report(AttemptEnded(ref=ref, ending=Ending.EXITED, exit_code=exit_code, **facts))
         while job_id in self.loop.state.jobs:
             await asyncio.sleep(0)
 

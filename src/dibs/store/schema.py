@@ -74,7 +74,12 @@ jobs = Table(
     _sparse_index("jobs_by_group", "group_id"),
     _sparse_index("jobs_by_group_number", "group_number"),
     _sparse_index("jobs_by_retried", "retry_of"),
-    _sparse_index("jobs_by_end", "status", "completed_at"),
+    # With the group in it, a listing passes over a sweep's ends without reading their rows.
+    Index(
+        "jobs_by_end",
+        *("status", "completed_at", "number", "group_id"),
+        sqlite_where=text("completed_at IS NOT NULL"),
+    ),
 )
 
 attempts = Table(

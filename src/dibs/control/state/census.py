@@ -35,6 +35,12 @@ class GroupMemo:
     group: GroupRecord | None = None
 
 
+class SettledPast:
+    """Stands for the stored ends. It is current until one changes, or is added before `until`."""
+
+    until = 0.0
+
+
 _Members = dict[str, JobRecord]
 
 
@@ -48,12 +54,15 @@ class JobCensus:
         self.tallies = GroupTallies(store, lambda job: self._kind_of.get(job.id, job).status)
         self._interned: dict[JobKind, JobKind] = {}
         self._memos: dict[str, GroupMemo] = {}
+        self._past: SettledPast | None = None
         for job in unfinished:
             self._sort(job)
 
     def take(self, changes: Changes) -> None:
         """Takes note of what a turn is about to commit."""
         self.tallies.take(changes)
+        if self._past and self._unsettles(changes, self._past.until):
+            self._past = None
         for job in chain(changes.new_jobs.values(), changes.changed_jobs.values()):
             is_new = job.number in changes.new_jobs
             if self._ended and job.ended and (is_new or job.id in self._kind_of):
@@ -93,6 +102,27 @@ class JobCensus:
         if len(self._memos) > _MOST_MEMOS:
             del self._memos[next(iter(self._memos))]
         return memo
+
+    def settle(self, until: float) -> SettledPast:
+        """Returns the current past, which from now on reaches to this time of the wall clock."""
+        self._past = past = self._past or SettledPast()
+        past.until = max(past.until, until)
+        return past
+
+    def _unsettles(self, changes: Changes, until: float) -> bool:
+        """Returns whether ended jobs go, change or are retried, or a job ends before `until`."""
+        return (
+            bool(changes.deleted_jobs)
+            or any(job.retry_of for job in changes.new_jobs.values())
+            or any(
+                job.id not in self._kind_of and number not in changes.new_jobs
+                for number, job in changes.changed_jobs.items()
+            )
+            or any(
+                job.completed_at is not None and job.completed_at < until
+                for job in changes.touched_jobs()
+            )
+        )
 
     def _sort(self, job: JobRecord) -> None:
         old, spec = self._kind_of.get(job.id), job.spec

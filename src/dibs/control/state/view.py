@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from dibs.backends.protocol import Capabilities, ClusterView
-from dibs.control.state.census import GroupMemo, JobKind
+from dibs.control.state.census import GroupMemo, JobKind, SettledPast
 from dibs.control.state.clock import Clock
 from dibs.control.state.prerequisites.tracking import MemberIds
 from dibs.model.accounting import Budget, BudgetScope, StrayPrediction
@@ -201,6 +201,7 @@ class CensusView(Protocol):
     def kinds_in(self, group_id: str) -> Mapping[JobKind, Mapping[str, JobRecord]]: ...
     def by_status(self) -> dict[Status, int]: ...
     def memo(self, group_id: str) -> GroupMemo: ...
+    def settle(self, until: float) -> SettledPast: ...
 
 
 class GpuFindingsView(Protocol):

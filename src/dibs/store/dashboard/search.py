@@ -3,7 +3,8 @@
 A group counts as one result.
 """
 
-from collections.abc import Collection
+from collections import Counter
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from sqlalchemy import ColumnElement, desc, func, or_, select, tuple_
 
 from dibs.model.job import JobFilter
 from dibs.model.job_numbers import read_number
-from dibs.model.states import ENDED, UNFINISHED, Status
+from dibs.model.states import UNFINISHED, Status
 from dibs.store.reader import Reader
 from dibs.store.schema import jobs
 from dibs.store.search_text import folded
@@ -27,18 +28,16 @@ class JobSearch(Struct, frozen=True, kw_only=True):
     ended_since: float | None = None
 
 
-def count_by_status(reader: Reader, search: JobSearch) -> dict[Status, int]:
-    """Counts the matching jobs in every status, ignoring the search's own filter on statuses."""
-    statuses = None if search.ended_since is None else ENDED
+class RankedEnd(NamedTuple):
+    at: float
+    number: int
+    group_id: str | None
+
+
+def count_by_status(reader: Reader, search: JobSearch) -> Counter[Status]:
     query = select(jobs.c.status, func.count()).where(*_conditions(reader, search))
-    rows = reader.narrowed(query.group_by(jobs.c.status), replace(search.among, statuses=statuses))
-    return dict.fromkeys(Status, 0) | {Status(status): count for status, count in rows}
-
-
-def count_failed(reader: Reader, search: JobSearch) -> int:
-    query = select(func.count()).select_from(jobs).where(*_conditions(reader, search))
-    failed = replace(search.among, statuses=frozenset({Status.FAILED}))
-    return int(reader.narrowed(query, failed).scalar_one())
+    rows = reader.narrowed(query.group_by(jobs.c.status), search.among)
+    return Counter({Status(status): count for status, count in rows})
 
 
 def unfinished_ids(reader: Reader, search: JobSearch) -> set[str]:
@@ -52,19 +51,19 @@ def members(reader: Reader, search: JobSearch, most: int) -> list[int]:
     return list(reader.narrowed(query.limit(most), search.among).scalars())
 
 
-def last_to_end(reader: Reader, search: JobSearch, shown: Collection[str], most: int) -> list[int]:
-    """Returns the numbers of the last jobs to end: one for each group that is not `shown`."""
+def last_to_end(reader: Reader, search: JobSearch, most: int) -> list[RankedEnd]:
+    """Returns the last jobs to end, of each group one. It goes through all of a group's ends."""
     place, at_a_time = (jobs.c.completed_at, jobs.c.number), max(most, _AT_A_TIME)
     matching = select(*place, jobs.c.group_id).where(*_conditions(reader, search))
     ordered = matching.where(jobs.c.completed_at.is_not(None)).order_by(*map(desc, place))
-    found: list[int] = []
-    seen, query = set(shown), ordered
+    found: list[RankedEnd] = []
+    seen, query = set[str](), ordered
     while len(found) < most:
         among = replace(search.among, outside_groups=frozenset(seen))
         rows = reader.narrowed(query.limit(at_a_time), among).all()
-        for _, number, group_id in rows:
+        for at, number, group_id in rows:
             if group_id not in seen:
-                found.append(number)
+                found.append(RankedEnd(at, number, group_id))
             if group_id:
                 seen.add(group_id)
         if len(rows) < at_a_time:

@@ -38,6 +38,19 @@ def upgrade() -> None:
     _add_dependency_lists()
     _list_failures()
     _widen_name_indexes()
+    _widen_end_index()
+
+
+def _widen_end_index() -> None:
+    op.drop_index("jobs_by_end", "jobs")
+    has_ended = sa.text("completed_at IS NOT NULL")
+    op.create_index(
+        "jobs_by_end",
+        "jobs",
+        ["status", "completed_at", "number", "group_id"],
+        sqlite_where=has_ended,
+        postgresql_where=has_ended,
+    )
 
 
 def _widen_name_indexes() -> None:
