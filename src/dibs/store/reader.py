@@ -13,6 +13,7 @@ from sqlalchemy import (
     Select,
     Table,
     bindparam,
+    case,
     exists,
     func,
     or_,
@@ -96,14 +97,22 @@ class Reader:
         recent = (submissions.c.user_id == user_id) & (submissions.c.at > since)
         return int(self._connection.scalar(select(func.sum(submissions.c.jobs)).where(recent)) or 0)
 
-    def usage(
-        self, since: float, user: str | None = None, team: str | None = None
-    ) -> Iterator[Usage]:
+    def usage(self, since: float, user: str | None = None) -> Iterator[Usage]:
         """Yields the usage of attempts that ended after `since`. Consume it in the transaction."""
         columns = [c.label("user") if c is usage.c.user_name else c for c in usage.c[1:]]
-        query = select(*columns).where(usage.c.ended_at >= since)
-        rows = self._connection.execute(query.where(*_equal(usage, user_name=user, team=team)))
-        return (Usage(**row) for row in rows.mappings())
+        query = select(*columns).where(usage.c.ended_at >= since, *_equal(usage, user_name=user))
+        return (Usage(**row) for row in self._connection.execute(query).mappings())
+
+    def spent(self, since: float) -> list[tuple[str, str | None, float, float]]:
+        """Returns the GPU-hours and dollars of ended attempts from a time on, by user and team."""
+        used = usage.c
+        seconds = used.ended_at - used.started_at
+        part = case((used.started_at < since, (used.ended_at - since) / seconds), else_=1.0)
+        sums = func.sum(used.gpus * seconds * part) / 3600, func.sum(used.usd * part)
+        counted = used.ended_at >= since, (used.gpus > 0) | (used.usd > 0)
+        query = select(used.user_name, used.team, *sums).where(*counted)
+        rows = self._connection.execute(query.group_by(used.user_name, used.team))
+        return [(user, team, float(hours), usd) for user, team, hours, usd in rows]
 
     def audit(
         self, actor: str | None, action: str | None, since: float, limit: int, offset: int

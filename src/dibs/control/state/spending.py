@@ -1,7 +1,7 @@
 """How much of each budget is used, and how much is spoken for by unfinished jobs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import chain
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec import Struct
 from dibs.control.state.records import Records
 from dibs.control.state.sched_jobs import start_check_key
 from dibs.control.state.view import StateView
-from dibs.model.accounting import Budget, BudgetAction, BudgetScope, Unit, Usage
+from dibs.model.accounting import Budget, BudgetAction, BudgetScope, Period, Unit, Usage
 from dibs.model.cloud import ASSUMED_SECONDS
 from dibs.model.job import JobRecord, live_refs
 from dibs.model.states import FAILURES, Status
@@ -30,12 +30,31 @@ class _AlikeJobs(Struct):
     estimates: list[tuple[Budget, float, float]]  # what each counts for, and how much by its limit
 
 
+class _PeriodUse:
+    """What ended attempts have used since a period's start, for every user and team."""
+
+    def __init__(self, start: float, reader: Reader) -> None:
+        self.start = start
+        self.amounts = defaultdict[tuple[BudgetScope, str | None, Unit], float](float)
+        for row in reader.spent(start):
+            self._add(*row)
+
+    def charge(self, used: Usage) -> None:
+        part = used.part_within(self.start, float("inf"))
+        self._add(used.user, used.team, used.gpu_hours * part, used.usd * part)
+
+    def _add(self, user: str, team: str | None, gpu_hours: float, usd: float) -> None:
+        for holder in ((BudgetScope.USER, user), (BudgetScope.TEAM, team)):
+            self.amounts[*holder, Unit.GPU_HOURS] += gpu_hours
+            self.amounts[*holder, Unit.USD] += usd
+
+
 class Spending:
     def __init__(self, state: StateView, reader: Reader, changes: Callable[[], Changes]) -> None:
         self._state, self._changes = state, changes
         self.budgets = Records("budget", Budget, reader, changes)
         self._by_holder = self._index()
-        self._ended: dict[Budget, tuple[float, float]] = {}  # a period's start, and its use
+        self._ended: dict[Period, _PeriodUse] = {}
         self._alike: dict[tuple[object, ...], _AlikeJobs] = {}
         self._alike_of: dict[str, _AlikeJobs] = {}  # of each pending job
         self._pending: defaultdict[Budget, float] = defaultdict(float)
@@ -88,7 +107,7 @@ class Spending:
     def recount(self) -> None:
         """Counts every job afresh. Call when a budget has changed."""
         self._by_holder, self.next_review = self._index(), 0.0
-        for known in (self._ended, self._pending, self._promised):
+        for known in (self._pending, self._promised):
             known.clear()
         for alike in self._alike.values():
             alike.estimates = self._estimates_for(next(iter(alike.jobs.values())))
@@ -115,20 +134,18 @@ class Spending:
 
     def charge(self, used: Usage) -> None:
         self._changes().usage.append(used)
-        for budget, (start, amount) in self._ended.items():
-            self._ended[budget] = start, amount + _total(budget, [used], start)
+        for period in self._ended.values():
+            period.charge(used)
 
     def used(self, budget: Budget) -> float:
         """Returns what ended attempts have used of the budget in its present period."""
-        state = self._state
-        start, _ = budget.per.around(state.clock.wall())
-        if self._ended.get(budget, (None,))[0] != start:
-            team = budget.name if budget.scope is BudgetScope.TEAM else None
-            with state.store.read() as reader:
-                usage = reader.usage(start, None if team else budget.name, team)
-                stored = _total(budget, usage, start)
-            self._ended[budget] = start, stored + _total(budget, self._changes().usage, start)
-        return self._ended[budget][1]
+        start, _ = budget.per.around(self._state.clock.wall())
+        if (period := self._ended.get(budget.per)) is None or period.start != start:
+            with self._state.store.read() as reader:
+                period = self._ended[budget.per] = _PeriodUse(start, reader)
+            for used in self._changes().usage:
+                period.charge(used)
+        return period.amounts[budget.scope, budget.name, budget.unit]
 
     def running(self, budget: Budget) -> float:
         """Returns what the running jobs count for. Strays count too."""
@@ -244,12 +261,3 @@ def _is_unlimited_under(budget: Budget, job: JobRecord) -> bool:
 
 def _is_for(budget: Budget, whose: JobRecord | Usage) -> bool:
     return budget.name == (whose.user if budget.scope is BudgetScope.USER else whose.team)
-
-
-def _total(budget: Budget, usage: Iterable[Usage], since: float) -> float:
-    return sum(
-        (used.usd if budget.unit is Unit.USD else used.gpu_hours)
-        * used.part_within(since, float("inf"))
-        for used in usage
-        if _is_for(budget, used)
-    )

@@ -12,6 +12,7 @@ from dibs.model.cloud import CloudProgress
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.queue import Queue
 from tests.support.rig import ALICE, Rig
+from tests.support.services import counting_calls
 
 HOUR = 3600
 
@@ -92,6 +93,26 @@ def test_a_run_across_midnight_is_split_between_the_days(rig):
     with rig.store.read() as reader:
         (total,) = add_up(reader.usage(0), Grouping.TEAM, 0, rig.clock.wall() - 3 * HOUR)
     assert (total.name, total.jobs, total.gpu_hours) == ("vision", 1, 2)
+
+
+@pytest.mark.both_databases
+def test_all_budgets_of_a_period_are_counted_in_one_reading(rig):
+    budget(rig, gpu_hours=100)
+    rig.wait(22 * HOUR)
+    across, after = (rig.submit(each, gpus=2, time_limit="9h") for each in (rig.ada, rig.bob))
+    for job in (across, after):
+        rig.wait(3 * HOUR)
+        rig.end(job)
+    budget(rig, team="vision", gpu_hours=100)
+    budget(rig, team="vision", usd=100)
+    budget(rig, team="vision", gpu_hours=100, per=Period.MONTH)
+    as_they_ended = [each.used for each in budgets.balances(rig.state, ALICE)]
+    rig.restart()
+    with counting_calls() as calls:
+        budget(rig, gpu_hours=200)
+        as_stored = [each.used for each in budgets.balances(rig.state, ALICE)]
+    assert as_they_ended == as_stored == pytest.approx([2, 8, 0, 12])
+    assert calls["spent"] == 2
 
 
 def test_nobody_is_evicted_for_a_job_that_its_budget_will_not_let_start(rig):
