@@ -24,8 +24,9 @@ from tests.support.web.browser import PAGES, Tab, chromium
 GROWING, CONSTANT = 12, 2
 # A smaller cost counts as this much, since it is within the noise.
 LEAST_SECONDS, LEAST_MIB = 0.005, 8.0
-# Only its own dimension has an ended sweep, which would thin out the tenfold of ended jobs.
-USUAL = {"ended_sweep": Sizes(ended_sweep=10_000)}
+# Only its own dimension has an ended sweep, which would thin out the tenfold of ended jobs. So few
+# jobs wait there that a listing's first page reaches the sweep.
+USUAL = {"ended_sweep": Sizes(ended_sweep=10_000, jobs=100)}
 ROUNDS = 3  # of a request or a page, of which the cheapest counts
 
 # Runs a command from a small process, whose peak memory the command would otherwise inherit.

@@ -145,6 +145,7 @@ GOES_THROUGH = {
     },
     "ended_sweep": {
         r"usage|timeline|page /queues$": "adds up the jobs of a period",
+        "budget set": "the first budget of a period adds up what has been used in it",
         "replay": "replays them",
         **_ALL_OF_THE_DATABASE,
     },

@@ -1,5 +1,8 @@
-"""Reads the jobs of a selection, for listings of many thousands."""
+"""Chooses the jobs of a listing among many thousands."""
 
+from collections.abc import Collection
+
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement, or_, select, tuple_
 
 from dibs.model.job import JobFilter, JobRecord
@@ -29,6 +32,31 @@ def ended_jobs(
     return reader.numbered(
         reader.narrowed(query.order_by(order).limit(most), among).scalars().all()
     )
+
+
+def newest_folded(
+    reader: Reader, wanted: JobFilter, shown: Collection[str], most: int
+) -> list[JobRecord]:
+    """Returns the newest jobs that match: one for each group that is not `shown`."""
+    columns = jobs.c.number, jobs.c.group_id, jobs.c.group_number, jobs.c.retry_of
+    query = select(*columns).order_by(jobs.c.number.desc()).limit(most)
+    found, seen, among = list[int](), set(shown), wanted
+    while len(found) < most:
+        rows = reader.narrowed(query, among).all()
+        for number, group_id, _, _ in rows:
+            if group_id not in seen:
+                found.append(number)
+            if group_id:
+                seen.add(group_id)
+        if len(rows) < most:
+            break
+        number, group_id, group_number, retry_of = rows[-1]
+        # A group's first jobs follow its own number, unless a migration gave it that.
+        if group_id and not retry_of and group_number < number:
+            among = replace(wanted, number_below=group_number)
+        else:
+            among = replace(wanted, number_below=number, outside_groups=frozenset(seen))
+    return reader.numbered(found[:most])
 
 
 def ids_by_number(reader: Reader, selection: JobSelection) -> list[str]:

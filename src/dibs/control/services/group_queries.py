@@ -1,7 +1,6 @@
 """Questions about sweeps and arrays, and the listing in which each is one row."""
 
 import time
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -18,6 +17,7 @@ from dibs.model.people import User
 from dibs.model.states import ENDED, Status
 from dibs.store import history
 from dibs.store.reader import Reader
+from dibs.store.selection import newest_folded
 from dibs.store.sweep_rows import error_lines, have_environments
 
 
@@ -62,25 +62,14 @@ class GroupQueries:
         live = await self._queries.unfinished(caller, lambda _: True, limit, folded=True)
         firsts = {job.group_id or job.id: job for job in live}
         within = visibility_scope(caller, self._loop.state.settings)
-
-        def add_ended(reader: Reader) -> None:
-            below = None
-            while len(firsts) < limit:
-                seen = frozenset(job.group_id for job in firsts.values() if job.group_id)
-                wanted = JobFilter(
-                    statuses=ENDED, within=within, outside_groups=seen, number_below=below
-                )
-                page = reader.jobs(wanted, limit)
-                for job in page:
-                    firsts.setdefault(job.group_id or job.id, job)
-                if len(page) < limit:
-                    break
-                below = page[-1].number
-
-        await self._queries.read(add_ended)
+        shown = {job.group_id for job in live if job.group_id}
+        ended, room = JobFilter(statuses=ENDED, within=within), limit - len(live)
+        more = await self._queries.read(lambda reader: newest_folded(reader, ended, shown, room))
+        for job in more:
+            firsts.setdefault(job.group_id or job.id, job)
         return [
             await self.summary(GroupRef(job.group_id, job)) if job.group_id else job
-            for job in islice(firsts.values(), limit)
+            for job in firsts.values()
         ]
 
     def _representative(self, group_id: str) -> JobRecord | None:

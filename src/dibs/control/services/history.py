@@ -74,9 +74,9 @@ class HistoryQueries:
         site = site_of(state.settings, state.scheduler.nodes.values(), state.queues)
 
         def read(reader: Reader) -> dict[str, Any]:
-            jobs, wanted = list[PastJob](), JobFilter(statuses=ENDED)
+            jobs, wanted = list[PastJob](), JobFilter(statuses=ENDED, active_since=start)
             while page := reader.jobs(wanted, limit=_JOBS_AT_ONCE):
-                jobs += past_jobs(job for job in page if (job.completed_at or 0.0) >= start)
+                jobs += past_jobs(page)
                 wanted = replace(wanted, number_below=page[-1].number)
             return dict(to_builtins(Workload(site, jobs[::-1])))
 

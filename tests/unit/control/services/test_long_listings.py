@@ -12,6 +12,7 @@ from dibs.control.services import pacing, queue_order, sweep_tables
 from dibs.control.services.sweep_tables import TableRequest
 from dibs.model.group import GroupRef
 from dibs.model.states import Status
+from dibs.model.submission import JobOptions
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.services import Served, counting_calls
 
@@ -133,5 +134,29 @@ def test_the_pages_of_a_sorted_listing_share_one_sorting(rig, by_loss, monkeypat
         await page(0)
         await service.do(actions.delete, ALICE, ids[2])
         assert await page(2) == ids[3:5]
+
+    asyncio.run(run())
+
+
+@pytest.mark.both_databases
+def test_a_list_has_each_group_once_where_its_newest_ended_job_is(rig):
+    rows, groups = [], []
+    for size in (1, 7, 2, 9):
+        rows.append(rig.submit(hold=True))
+        groups.append(rig.sweep(array=f"1-{size}", hold=True))
+        rows.append(groups[-1][0])
+    rig.run(actions.cancel_named, list(rig.state.jobs))
+
+    async def run():
+        service = (served := Served(rig)).service
+        # Its retries have numbers beyond other jobs, which must not be passed over with them.
+        for job_id in groups[1][1]:
+            await service.retries.retry(ALICE, job_id, JobOptions(), None)
+            await served.end(*served.loop.state.jobs)
+        await service.retries.retry(ALICE, groups[2][1][0], JobOptions(), None)
+        expected = list(dict.fromkeys([groups[2][0], groups[1][0], *reversed(rows)]))
+        for limit in range(1, 10):
+            listed = await service.groups.in_queue_order(ALICE, limit)
+            assert [row.id for row in listed] == expected[:limit]
 
     asyncio.run(run())
