@@ -24,11 +24,15 @@ class Served:
         self.service = Service(self.loop, "/configs")
 
     async def end(self, job_id, exit_code=0, **facts):
-        """Ends a running job."""
+        """Ends a running job's attempt."""
         ref = self._rig.backend.launches[job_id].ref
         self._report(AttemptEnded(ref=ref, ending=Ending.EXITED, exit_code=exit_code, **facts))
-        while job_id in self.loop.state.jobs:
+        while job_id in (jobs := self.loop.state.jobs) and _runs(jobs[job_id], ref):
             await asyncio.sleep(0)
+
+
+def _runs(job, ref):
+    return job.running_attempt and job.running_attempt.handle == ref.handle
 
 
 @contextmanager

@@ -116,6 +116,18 @@ def test_a_first_job_that_takes_turns_costs_the_same_beside_a_larger_sweep(tmp_p
     assert work(200) < smaller + 20
 
 
+def test_a_sweep_that_takes_turns_costs_the_same_beside_more_running_namesakes(tmp_path):
+    def work(running):
+        (folder := tmp_path / str(running)).mkdir()
+        rig = Rig(folder, cpu_job_max_concurrent=None)
+        rig.sweep(array=f"1-{running}", gpus=0, name="other{index}", one_at_a_time=True)
+        with counting_calls() as calls:
+            sweep(rig, 50, name="scan", one_at_a_time=True, hold=True)
+        return calls.total()
+
+    assert work(40) < work(4) + 10 * 36
+
+
 @pytest.mark.both_databases
 def test_its_jobs_start_in_order_after_the_last_end_across_restarts(rig):
     singles = [rig.submit() for _ in range(3)]

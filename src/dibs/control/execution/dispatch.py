@@ -98,6 +98,8 @@ def record_start(state: State, job: JobRecord, attempt: Attempt, where: str) -> 
     job.attempts.append(attempt)
     job.started_at = job.started_at or attempt.started_at
     state.spending.track(job)
+    if job.spec.one_at_a_time:
+        state.prerequisites.namesakes.track(job)
     source_check.order_check(state, job)
     state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
 

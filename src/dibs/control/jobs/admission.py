@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from dibs.control.drafting.spec import JobDraft
 from dibs.control.execution import advance_bookings, dependencies
 from dibs.control.execution.dispatch import dispatch
-from dibs.control.jobs import admission_checks, approvals
-from dibs.control.jobs.circles import CircleCheck
+from dibs.control.jobs import admission_checks, approvals, circles
 from dibs.control.jobs.new_jobs import (
     admission_of,
     lifts_cancel_pause,
@@ -27,7 +26,6 @@ from dibs.control.state.bulk.steps import (
     Steps,
     at_once,
     is_large,
-    map_in_steps,
     slices_of,
 )
 from dibs.control.state.job_errors import blaming, plain_spec
@@ -76,7 +74,9 @@ def admit(
     if idempotency and (earlier := find_repeated(state, owner, idempotency)):
         return earlier
     jobs, screening = at_once(screen_drafts(state, owner, drafts, state.last_number + 1))
-    whys_never = set_awaits(state, jobs, drafts)
+    whys_never = at_once(set_awaits(state, jobs, drafts))
+    if drafts[0].group_id:
+        at_once(circles.check(state, jobs))
     booked, warnings = advance_bookings.plan(state, jobs), screening.warnings
     if drafts[0].no_wait:
         at_once(preview(state, owner, drafts))
@@ -105,16 +105,21 @@ def prepare(
     drafts: Sequence[JobDraft],
     idempotency: Idempotency | None,
     owner_id: int | None = None,
+    renamed: Sequence[JobRecord] = (),
 ) -> Steps[Prepared[Admitted]]:
-    """Does what `admit` does, as a bulk change."""
+    """Does what `admit` does, as a bulk change.
+
+    A retry that renames its group gives the group's other jobs, as they are to be, in `renamed`.
+    """
     owner, count = state.directory.user(owner_id or caller.id), len(drafts)
     if idempotency and (earlier := find_repeated(state, owner, idempotency)):
         return Prepared(lambda *_: earlier)
     within_limits = approval_rules.within_daily_limits(state, owner, count)
     jobs, screening = yield from screen_drafts(state, owner, drafts, unused_number(count))
-    slice_writer, circles = SliceWriter(drafts), CircleCheck()
+    slice_writer, circle_check = SliceWriter(drafts), None
     if drafts[0].group_id:
-        yield from map_in_steps(jobs, circles.add)
+        yield from set_awaits(state, jobs, drafts)
+        circle_check = yield from circles.check(state, jobs, renamed)
 
     def commit(state: State, change_id: int) -> Admitted:
         if idempotency and (earlier := find_repeated(state, owner, idempotency)):
@@ -125,10 +130,9 @@ def prepare(
             raise Overtaken("the number of today's jobs")
         if drafts[0].no_wait:
             at_once(preview(state, owner, drafts))
-        for stated in slice_writer.dependencies():
-            awaits = dependencies.evaluate(state, *stated).awaits
-            if drafts[0].group_id:
-                circles.refuse_following(state, awaits)
+        awaited = [dependencies.evaluate(state, *each) for each in slice_writer.dependencies()]
+        if circle_check:
+            circle_check.confirm(state, (each for own in awaited for each in own.awaits))
         action = admission_of(state, caller, owner, drafts[0], state.last_number + 1)
         if idempotency:
             key, digest = idempotency.stored(count)

@@ -3,76 +3,148 @@
 An edit can close such a circle. So can a retry, which takes on its group's dependents and its turn.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from dibs.control.jobs.staging import Overtaken
 from dibs.control.state.bulk.changes import Unsettled
-from dibs.control.state.prerequisites.namesakes import awaits_namesake
+from dibs.control.state.bulk.steps import Steps, at_once, is_large, map_in_steps
+from dibs.control.state.live import State
+from dibs.control.state.prerequisites.namesakes import PlaceInLine, place_in_line_of
 from dibs.control.state.view import StateView
 from dibs.model.errors import Rejected
 from dibs.model.job import Dependency, JobRecord
+from dibs.model.text import quote
+
+# What a job can wait for: a job or a group, by its id; all of a tuple of dependencies, by its
+# identity, since a sweep's jobs share it; or all the namesakes ahead of a place.
+_Awaited = str | int | PlaceInLine
+
+
+def check(state: StateView, *parts: Sequence[JobRecord]) -> Steps["CircleCheck"]:
+    """Refuses trials, of one job or of some of one group's, that would close a circle."""
+    circles = CircleCheck()
+    for trials in parts:
+        yield from map_in_steps(trials, circles.add)
+    yield from circles.search(state)
+    return circles
 
 
 class CircleCheck:
-    """Checks one job, or some of one group's, as they are about to be.
-
-    They can be added in steps. It keeps one of those that are alike, so the check itself is quick.
-    """
+    """A search of what jobs wait for, in which trials stand in for the jobs that are to change."""
 
     def __init__(self) -> None:
-        self._ids: set[str] = set()
         self._group_id: str | None = None
-        self._by_name: dict[str | None, JobRecord] = {}
-        self._takers: dict[str | None, JobRecord] = {}  # likewise, those that are `one_at_a_time`
-        self._awaits: dict[int, tuple[Dependency, ...]] = {}  # by identity, since jobs share them
+        self._place: PlaceInLine | None = None  # of any trial, since they share owner and place
+        # What the trials wait for: each of them, those of each name, and all of them.
+        self._by_id: dict[str, tuple[_Awaited, ...]] = {}
+        self._by_name: dict[str, dict[_Awaited, None]] = {}
+        self._of_all: dict[_Awaited, None] = {}
+        self._dependencies: dict[int, tuple[Dependency, ...]] = {}
+        self._wait_changes = 0  # as they were counted when the search began
 
     def add(self, trial: JobRecord) -> None:
-        self._ids.add(trial.id)
-        self._group_id, self._by_name[trial.spec.name] = trial.group_id, trial
-        self._awaits[id(trial.awaits)] = trial.awaits
-        if trial.spec.one_at_a_time:
-            self._takers[trial.spec.name] = trial
+        if self._place is None:
+            self._group_id, self._place = trial.group_id, place_in_line_of(trial)
+        self._by_id[trial.id] = own = self._awaited_by(trial)
+        for each in own:
+            self._of_all[each] = self._by_name.setdefault(trial.spec.name or "", {})[each] = None
 
-    def refuse_names(self, state: StateView) -> None:
-        """Refuses the jobs' names, or `one_at_a_time`, if namesakes would wait for each other."""
-        namesakes = state.prerequisites.earlier_namesakes(self._takers.values())
-        awaits = [*map(Dependency, namesakes), *(d for own in self._awaits.values() for d in own)]
-        # One of a group's jobs may follow another.
-        self.refuse_following(state, [each for each in awaits if each.on not in self._ids])
+    def search(self, state: StateView) -> Steps[None]:
+        """Refuses if a circle can be reached from the trials. It goes depth first."""
+        self._wait_changes = sum(state.prerequisites.wait_changes.values())
+        unsettled, looked_at = _unsettled(state), 0
+        path: dict[_Awaited, None] = {}
+        cleared: set[_Awaited] = set()
+        branches = [iter(self._of_all)]
+        while branches:
+            if (awaited := next(branches[-1], None)) is None:
+                branches.pop()
+                if path:
+                    cleared.add(path.popitem()[0])
+            elif awaited in path:
+                raise _refusal(*path, awaited)
+            elif awaited not in cleared:
+                path[awaited] = None
+                branches.append(self._follow(state, awaited, unsettled))
+            if is_large(looked_at := looked_at + 1):
+                looked_at = 0
+                yield
 
-    def refuse_following(self, state: StateView, awaits: Sequence[Dependency]) -> None:
-        """Refuses `awaits` if any of those waits for one of the jobs, however indirectly."""
-        seen = set[str]()
-        for first in awaits:
-            ahead = [first.on]
-            while ahead:
-                if (awaited := ahead.pop()) in seen:
-                    continue
-                job = state.jobs.get(awaited)
-                if self._is_or_awaits_one(awaited, job):
-                    raise Rejected(f"it cannot follow {first.on}: each would wait for the other")
-                seen.add(awaited)
-                ahead += self._worth_following(state.unfinished_in(awaited))
-                if job:
-                    if job.awaits_list not in seen:
-                        seen.add(job.awaits_list or job.id)
-                        ahead += (each.on for each in job.awaits)
-                    ahead += state.prerequisites.earlier_namesakes([job])
-        for change_id, edited in state.bulk.restating_dependencies().items():
-            # What those are about to await may close a circle.
-            if any(each in edited for each in seen):
-                raise Unsettled(change_id)
+    def confirm(self, state: State, awaits: Iterable[Dependency]) -> None:
+        """Refuses, in the turn that makes the change, what has become a circle since the search.
 
-    def _is_or_awaits_one(self, its_id: str, job: JobRecord | None) -> bool:
-        """Whether a job or a group is among the jobs, or is a namesake that must wait for one."""
-        if its_id in self._ids or its_id == self._group_id:
-            return True
-        namesake = job and self._by_name.get(job.spec.name)
-        return bool(job and namesake and awaits_namesake(job, namesake))
+        `awaits` are the dependencies that the change gives the jobs, as those now stand.
+        """
+        lists = (self._dependencies[each] for each in self._of_all if isinstance(each, int))
+        if not {each for own in lists for each in own}.issuperset(awaits):
+            raise Overtaken("what it is to follow")
+        if state.prerequisites.wait_changes.total() != self._wait_changes:
+            at_once(self.search(state))
+        state.prerequisites.wait_changes[self._group_id] += 1
 
-    def _worth_following(self, members: list[JobRecord]) -> Iterable[str]:
-        """Returns the ids of the members that can close a circle, with one for those alike."""
-        return {
-            (job.awaits_list or id(job.awaits), job.spec.one_at_a_time and job.spec.name): job.id
-            for job in members
-            if job.awaits or job.spec.one_at_a_time
-        }.values()
+    def _awaited_by(self, job: JobRecord) -> tuple[_Awaited, ...]:
+        """Returns what a job waits for. A running one counts, since it may be queued again."""
+        namesakes = (place_in_line_of(job),) if job.spec.one_at_a_time else ()
+        if not job.awaits:
+            return namesakes
+        self._dependencies[id(job.awaits)] = job.awaits
+        return id(job.awaits), *namesakes
+
+    def _follow(
+        self, state: StateView, awaited: _Awaited, unsettled: Mapping[str | int, int]
+    ) -> Iterator[_Awaited]:
+        """Yields what must end before something that is awaited can."""
+        if isinstance(awaited, int):
+            yield from (each.on for each in self._dependencies[awaited])
+        elif isinstance(awaited, PlaceInLine):
+            _require_settled(unsettled, awaited.owner_id)
+            yield from self._ahead_of(state, awaited)
+        elif awaited in self._by_id:
+            yield from self._by_id[awaited]
+        elif job := state.jobs.get(awaited):
+            _require_settled(unsettled, job.group_id)
+            yield from self._awaited_by(job)
+        else:
+            _require_settled(unsettled, awaited)
+            if awaited == self._group_id:
+                yield from self._of_all
+            yield from self._of_others(state, state.unfinished_ids(awaited))
+
+    def _ahead_of(self, state: StateView, position: PlaceInLine) -> Iterator[_Awaited]:
+        own = self._place
+        if own and own.owner_id == position.owner_id and own.place < position.place:
+            yield from self._by_name.get(position.name, ())
+        if found := state.prerequisites.namesakes.just_ahead(position):
+            earlier, job_ids = found
+            yield from self._of_others(state, job_ids)
+            yield earlier
+
+    def _of_others(self, state: StateView, job_ids: Iterable[str]) -> Iterator[_Awaited]:
+        """Yields what those of the jobs wait for that no trial stands in for."""
+        for job in map(state.jobs.get, list(job_ids)):  # some may end between two steps
+            if job and (job.awaits or job.spec.one_at_a_time) and job.id not in self._by_id:
+                yield from self._awaited_by(job)
+
+
+def _unsettled(state: StateView) -> dict[str | int, int]:
+    """Returns the changes that may yet make jobs wait, by their group and by its owner."""
+    found: dict[str | int, int] = {}
+    for group_id, change_id in state.bulk.changing_waits().items():
+        found[group_id] = change_id
+        if member := next(iter(state.unfinished_ids(group_id)), None):
+            found[state.jobs[member].user_id] = change_id
+    return found
+
+
+def _require_settled(unsettled: Mapping[str | int, int], key: str | int | None) -> None:
+    if key is not None and key in unsettled:
+        raise Unsettled(unsettled[key])
+
+
+def _refusal(first: _Awaited, second: _Awaited, *_: _Awaited) -> Rejected:
+    """Returns the refusal for a path from a trial into a circle."""
+    if isinstance(first, PlaceInLine):
+        wish = f"take its turn among the jobs named {quote(first.name)}"
+    else:
+        wish = f"follow {second}"
+    return Rejected(f"it cannot {wish}: each would wait for the other")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from dibs.control.drafting.spec import JobDraft
 from dibs.control.execution import dependencies
+from dibs.control.execution.dependencies import Awaited
 from dibs.control.jobs import admission_checks, approvals
 from dibs.control.jobs.admission_checks import Screening
 from dibs.control.jobs.approvals import ASKED_FOR, NOT_APPROVED_BEFORE
-from dibs.control.jobs.circles import CircleCheck
 from dibs.control.permissions import require_submitter
 from dibs.control.policy import approval_rules
 from dibs.control.state.bulk.steps import (
@@ -51,22 +51,21 @@ def screen_drafts(
 
 def set_awaits(
     state: StateView, jobs: Sequence[JobRecord], drafts: Sequence[JobDraft]
-) -> list[str | None]:
+) -> Steps[list[str | None]]:
     """Sets what each job awaits. Returns for each why it can never start, if it cannot."""
     # A sweep's drafts hold the same tuples, which are long to hash once for each job.
-    cases = [(id(draft.spec.after), id(draft.unmet)) for draft in drafts]
-    stated = {case: (d.spec.after, d.unmet) for case, d in zip(cases, drafts, strict=True)}
-    evaluated = {each: dependencies.evaluate(state, *each) for each in set(stated.values())}
-    awaited = {case: evaluated[each] for case, each in stated.items()}
-    if jobs[0].retry_of:
-        circles = CircleCheck()
-        for job in jobs:
-            circles.add(job)
-        for each in evaluated.values():
-            circles.refuse_following(state, each.awaits)
-    for job, case in zip(jobs, cases, strict=True):
-        job.awaits = awaited[case].awaits
-    return [awaited[case].why_never for case in cases]
+    by_identity: dict[tuple[int, int], Awaited] = {}
+    by_value: dict[object, Awaited] = {}
+
+    def set_one(nth: int) -> str | None:
+        after, unmet = stated = drafts[nth].spec.after, drafts[nth].unmet
+        if (awaited := by_identity.get(case := (id(after), id(unmet)))) is None:
+            awaited = by_value.get(stated) or dependencies.evaluate(state, after, unmet)
+            by_identity[case] = by_value[stated] = awaited
+        jobs[nth].awaits = awaited.awaits
+        return awaited.why_never
+
+    return map_in_steps(range(len(jobs)), set_one)
 
 
 def unused_number(count: int) -> int:

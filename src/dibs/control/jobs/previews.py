@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dibs.control.drafting import bookings
 from dibs.control.drafting.spec import JobDraft
 from dibs.control.execution import advance_bookings
-from dibs.control.jobs import admission_checks, approvals
+from dibs.control.jobs import admission_checks, approvals, circles
 from dibs.control.jobs.new_jobs import (
     admission_of,
     lifts_cancel_pause,
@@ -21,6 +21,7 @@ from dibs.control.jobs.new_jobs import (
 from dibs.control.policy.redaction import Redactor
 from dibs.control.state.bulk.steps import (
     Steps,
+    at_once,
     map_in_steps,
 )
 from dibs.control.state.sched_jobs import sched_job_of
@@ -59,8 +60,10 @@ def preview(state: StateView, owner: User, drafts: Sequence[JobDraft]) -> Steps[
     demands = yield from map_in_steps(needy, lambda job: Demand.of(job.spec))
     action = admission_of(state, owner, owner, draft, state.last_number + 1)
     job, need = new_job(state, action, 0, replace(draft, spec=jobs[0].spec)), screening.needs[0]
-    if why_never := set_awaits(state, [job], [draft])[0]:
+    if why_never := at_once(set_awaits(state, [job], [draft]))[0]:
         raise Rejected(f"it would be cancelled, since {why_never}")
+    if draft.group_id:
+        yield from circles.check(state, [job])
     advance_bookings.plan(state, [job])
     if need:
         asked = describe_demands(demands)

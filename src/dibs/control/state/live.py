@@ -164,9 +164,7 @@ class State:
 
         # Kinds of pending job that the start checks keep from starting: one of each, and why.
         self.deferred: dict[object, tuple[JobRecord, Reason]] = {}
-        self.prerequisites = Prerequisites(
-            clock, Namesakes(self.jobs, lambda: self.scheduler.running), Dependents(self.jobs)
-        )
+        self.prerequisites = Prerequisites(clock, Namesakes(self.jobs), Dependents(self.jobs))
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)
         self._resume_limit_changes()

@@ -93,6 +93,26 @@ def test_a_group_takes_its_turn_as_one(rig):
     assert rig.statuses(last) == ["running"]
 
 
+@pytest.mark.parametrize("takes_turns", [False, True])
+def test_a_renamed_sweep_leaves_the_line_of_its_old_name_and_joins_the_new(rig, takes_turns):
+    group, ids = rig.sweep(name="x", one_at_a_time=takes_turns, array="1-2", hold=True)
+    former = rig.submit(gpus=0, name="x", one_at_a_time=True)
+    edit(rig, *ids, group_id=group, name="y")
+    new = rig.submit(gpus=0, name="y", one_at_a_time=True)
+    assert rig.statuses(former, new) == ["running", "pending"]
+
+
+def test_a_job_that_waits_for_a_later_sweep_starts_when_that_is_renamed(rig):
+    earlier = rig.submit(gpus=0, name="y", one_at_a_time=True, hold=True)
+    group, ids = rig.sweep(name="x", one_at_a_time=True, array="1-2")
+    edit(rig, earlier, name="x")
+    rig.run(actions.set_held, earlier, False)
+    rig.restart()
+    assert why(rig, earlier).endswith(f"{group} must end first")
+    edit(rig, *ids, group_id=group, name="z")
+    assert rig.statuses(earlier, *ids) == ["running"] * 3
+
+
 def test_an_edit_cannot_make_namesakes_wait_for_each_other(rig):
     first, second = (rig.submit(name="x", one_at_a_time=True, at="+1h") for _ in range(2))
     with pytest.raises(Rejected, match="each would wait for the other"):

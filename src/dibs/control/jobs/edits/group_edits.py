@@ -1,12 +1,11 @@
 """Edits a group's name and `max_parallel`. Even its ended jobs store them, for retries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft
-from dibs.control.jobs.circles import CircleCheck
 from dibs.control.jobs.staging import Overtaken
 from dibs.control.state.bulk import steps
 from dibs.control.state.bulk.steps import Steps, map_in_steps
@@ -31,6 +30,7 @@ class CheckedGroupEdit(Struct):
     group_id: str
     edit: GroupEdit
     newest_number: int
+    wait_changes: int
     to_rename: list[str] = []
     to_limit: list[str] = []  # the most urgent first
     owner: str = ""
@@ -55,20 +55,14 @@ def in_drafts(drafts: Sequence[JobDraft], group_edit: GroupEdit) -> Steps[Sequen
     return (yield from map_in_steps(drafts, edited)) if title or most else drafts
 
 
-def check_of_retry(
-    state: StateView, drafts: Sequence[JobDraft], title: str | None
-) -> Steps[CircleCheck]:
-    """Returns the check for the names of the jobs that a retry adds or renames."""
-    circles = CircleCheck()
-    if old := state.find(drafts[0].retry_of or ""):
-        # A retry has its group's turn, as the job that it replaces had.
-        yield from map_in_steps(drafts, lambda d: circles.add(replace(old, spec=d.spec, awaits=())))
-        if title:
-            yield from map_in_steps(
-                state.unfinished_in(str(old.group_id)),
-                lambda job: circles.add(replace(job, spec=_renamed(job.spec, title))),
-            )
-    return circles
+def as_renamed(
+    state: StateView, group_id: str, title: str | None, but: Collection[str] = ()
+) -> Steps[list[JobRecord]]:
+    """Returns copies of the unfinished jobs that a new title renames, if there is one."""
+    if not title:
+        return []
+    jobs = [state.jobs[job_id] for job_id in state.unfinished_ids(group_id) if job_id not in but]
+    return (yield from map_in_steps(jobs, lambda job: replace(job, spec=_renamed(job.spec, title))))
 
 
 def require_settled(state: StateView, group_id: str) -> None:
@@ -79,7 +73,8 @@ def require_settled(state: StateView, group_id: str) -> None:
 def check(state: StateView, group_id: str, group_edit: GroupEdit) -> Steps[CheckedGroupEdit]:
     """Refuses a title that would give some job a bad name."""
     require_settled(state, group_id)
-    checked = CheckedGroupEdit(group_id, group_edit, _newest_number(state, group_id))
+    wait_changes = state.prerequisites.wait_changes.get(group_id, 0)
+    checked = CheckedGroupEdit(group_id, group_edit, _newest_number(state, group_id), wait_changes)
     if group_edit == GroupEdit():
         return checked
     ranked: list[tuple[int, int, str]] = []
@@ -98,9 +93,13 @@ def check(state: StateView, group_id: str, group_edit: GroupEdit) -> Steps[Check
 
 
 def confirm(state: StateView, checked: CheckedGroupEdit) -> None:
-    """Refuses if the group has another change under way, or has grown since it was checked."""
+    """Refuses if the group has another change under way, or has changed since it was checked."""
     require_settled(state, checked.group_id)
     if _newest_number(state, checked.group_id) != checked.newest_number:
+        raise Overtaken(checked.group_id)
+    # The new names were searched for circles with the dependencies that the jobs had then.
+    wait_changes = state.prerequisites.wait_changes.get(checked.group_id, 0)
+    if checked.edit.title and wait_changes != checked.wait_changes:
         raise Overtaken(checked.group_id)
 
 
@@ -133,8 +132,12 @@ def apply(state: State, job: JobRecord, action: RenameEach | LimitEach) -> None:
         cause = f"max_parallel={action.max_parallel}"
     state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
     state.record(job, "edited", action.actor, cause)
-    if isinstance(action, LimitEach) and not job.ended:
+    if job.ended:
+        return
+    if isinstance(action, LimitEach) or job.spec.one_at_a_time:
         state.reschedule(job)
+    else:  # its own turn does not go by its name, though that of others may
+        state.prerequisites.namesakes.track(job)
 
 
 def _change_each(

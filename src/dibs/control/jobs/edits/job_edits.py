@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dibs.control.drafting.spec import JobDraft
 from dibs.control.drafting.start_conditions import states_dependencies
 from dibs.control.execution import advance_bookings, dependencies
-from dibs.control.jobs import admission_checks, approvals
+from dibs.control.jobs import admission_checks, approvals, circles
 from dibs.control.jobs.admission_checks import Screening
 from dibs.control.jobs.approvals import ASKED_FOR
 from dibs.control.jobs.circles import CircleCheck
@@ -18,7 +18,7 @@ from dibs.control.jobs.staging import Overtaken, Prepared, SliceReader, SliceWri
 from dibs.control.permissions import changeable
 from dibs.control.policy import approval_rules, share_bounds
 from dibs.control.state.bulk.changes import Underway, slices_of_ids
-from dibs.control.state.bulk.steps import Steps, map_in_steps
+from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
@@ -26,7 +26,7 @@ from dibs.control.state.view import StateView
 from dibs.model.approvals import ApprovalChange, ApprovalNeed, ApprovalReason, ApprovalStatus
 from dibs.model.bulk_changes import AnnotateEach, BulkChange, EditEach, ScreenedJob, Slice
 from dibs.model.errors import Invalid, Rejected, WrongState
-from dibs.model.job import SYSTEM, JobRecord, JobSpec
+from dibs.model.job import SYSTEM, Dependency, JobRecord, JobSpec
 from dibs.model.options import OPTIONS
 from dibs.model.people import User
 from dibs.model.states import Status
@@ -108,22 +108,22 @@ def _prepare(
             raise Invalid("before takes no other options; edit in two steps")
         return (yield from reorder.prepare(state, caller, queued, before))
     of_group = revised = None
-    renamed = CircleCheck()
     if group_id:
         group_edit = group_edits.GroupEdit(edit.name, edit.max_parallel)
         of_group = yield from group_edits.check(state, group_id, group_edit)
         drafts = list((yield from group_edits.in_drafts(drafts, group_edit)))
-        if edit.name:
-            yield from map_in_steps((yield from _trials(queued, drafts, edit)), renamed.add)
-            renamed.refuse_names(state)
-    if queued and stated_in(per_job):
-        revised = yield from _revise(state, caller, queued, drafts, per_job)
+    trials = (yield from _trials(state, queued, drafts, per_job)) if stated_in(per_job) else []
+    circle_check = yield from _check_circles(state, trials, edit, group_id)
+    if trials:
+        revised = yield from _revise(state, caller, queued, trials, drafts, per_job)
 
     def commit(state: State, change_id: int) -> list[str]:
         some_ran = len(queued) < len(jobs) or any(job.status not in _WAITING for job in queued)
         if of_group:
             group_edits.confirm(state, of_group)
-            renamed.refuse_names(state)
+        if circle_check:
+            # Turns may have passed even for one job, since its sweep's size is added up in steps.
+            circle_check.confirm(state, _new_awaits(state, drafts, edit) or ())
         warnings = revised.commit(state, change_id) if revised else []
         if of_group:
             group_edits.change(state, caller, of_group)
@@ -135,7 +135,12 @@ def _prepare(
 
 
 def _revise(
-    state: StateView, caller: User, jobs: list[JobRecord], drafts: list[JobDraft], edit: Edit
+    state: StateView,
+    caller: User,
+    jobs: list[JobRecord],
+    trials: list[JobRecord],
+    drafts: list[JobDraft],
+    edit: Edit,
 ) -> Steps[Prepared[list[str]]]:
     """Edits waiting jobs, which keep their places and are screened as new ones would be."""
     stated, ids = stated_in(edit), [job.id for job in jobs]
@@ -144,9 +149,6 @@ def _revise(
             f"requires_approval: job {asked[0].id} has asked for approval, which an edit cannot "
             "take back; cancel it, and submit it anew"
         )
-    trials, circles = (yield from _trials(jobs, drafts, edit)), CircleCheck()
-    yield from map_in_steps(trials, circles.add)
-    _check_order(state, trials[0], circles, edit)
     # A booking, which is never in a group, keeps its cards through an edit of its name, say.
     old, new = jobs[0].spec, trials[0].spec
     moves = new.booking and replace(new, name=old.name) != old
@@ -160,8 +162,6 @@ def _revise(
     slice_writer, first = SliceWriter(drafts), jobs[0]
 
     def commit(state: State, change_id: int) -> list[str]:
-        # Turns may have passed even for one job, since its sweep's size is added up in steps.
-        _check_order(state, trials[0], circles, edit)
         admission_checks.confirm(state, first.user_id, screening)
         if is_screened and first.group_id:
             state.bulk.resizes[first.group_id] += 1
@@ -259,28 +259,43 @@ def _describe(name: str, value: object) -> str:
 
 
 def _trials(
-    jobs: Sequence[JobRecord], drafts: Sequence[JobDraft], edit: Edit
+    state: StateView, jobs: Sequence[JobRecord], drafts: Sequence[JobDraft], edit: Edit
 ) -> Steps[list[JobRecord]]:
     """Returns copies of the jobs as edited."""
-    keep_awaits = not states_dependencies(edit)
+    awaits = _new_awaits(state, drafts, edit)
 
     def trial(nth: int) -> JobRecord:
         job = jobs[nth]
-        return replace(job, spec=drafts[nth].spec, awaits=job.awaits if keep_awaits else ())
+        return replace(job, spec=drafts[nth].spec, awaits=job.awaits if awaits is None else awaits)
 
     return map_in_steps(range(len(jobs)), trial)
 
 
-def _check_order(state: StateView, first: JobRecord, circles: CircleCheck, edit: Edit) -> None:
-    """Refuses an edit after which the jobs could never have their turn."""
-    if states_dependencies(edit):
-        outlook = dependencies.evaluate(state, first.spec.after)
-        if outlook.why_never:
-            raise Rejected(f"it would be cancelled, since {outlook.why_never}")
-        circles.refuse_following(state, outlook.awaits)
-        first.awaits = outlook.awaits  # for the plan of a booking
-    if stated_in(edit).keys() & {"name", "one_at_a_time"}:
-        circles.refuse_names(state)
+def _new_awaits(
+    state: StateView, drafts: Sequence[JobDraft], edit: Edit
+) -> tuple[Dependency, ...] | None:
+    """Returns what the edit makes the jobs await, if it says. Refuses what can never be met."""
+    if not (drafts and states_dependencies(edit)):
+        return None
+    awaited = dependencies.evaluate(state, drafts[0].spec.after)
+    if awaited.why_never:
+        raise Rejected(f"it would be cancelled, since {awaited.why_never}")
+    return awaited.awaits
+
+
+def _check_circles(
+    state: StateView, trials: Sequence[JobRecord], edit: Edit, group_id: str | None
+) -> Steps[CircleCheck | None]:
+    """Refuses an edit after which jobs would wait for each other, if it is of a kind that can."""
+    if not (edit.name or edit.one_at_a_time or states_dependencies(edit)):
+        return None
+    renamed: list[JobRecord] = []
+    if group_id and edit.name:
+        tried = {trial.id for trial in trials}
+        renamed = yield from group_edits.as_renamed(state, group_id, edit.name, but=tried)
+    checking = circles.check(state, trials, renamed)
+    # A booking's cards must be taken in the turn that finds them.
+    return at_once(checking) if trials and trials[0].spec.booking else (yield from checking)
 
 
 def _screen(

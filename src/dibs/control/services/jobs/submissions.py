@@ -248,17 +248,17 @@ class Submissions:
         """Queues retries in their group, whose name and `max_parallel` may change with them."""
 
         def prepare(state: StateView) -> Steps[Prepared[Admitted]]:
-            checked = yield from group_edits.check(state, str(drafts[0].group_id), group_edit)
+            group_id = str(drafts[0].group_id)
+            checked = yield from group_edits.check(state, group_id, group_edit)
             present = group_edits.with_present_limit(state, drafts[0], group_edit)
             edited = yield from group_edits.in_drafts(drafts, present)
-            prepared = yield from admission.prepare(state, caller, edited, once, owner.id)
-            circles = yield from group_edits.check_of_retry(state, edited, group_edit.title)
+            renamed = yield from group_edits.as_renamed(state, group_id, group_edit.title)
+            prepared = yield from admission.prepare(state, caller, edited, once, owner.id, renamed)
 
             def commit(state: State, change_id: int) -> Admitted:
                 if once and (earlier := admission.find_repeated(state, owner, once)):
                     return earlier
                 group_edits.confirm(state, checked)
-                circles.refuse_names(state)
                 admitted = prepared.commit(state, change_id)
                 group_edits.change(state, caller, checked, [job.id for job in admitted.jobs])
                 return admitted

@@ -16,6 +16,7 @@ from dibs.model.bulk_changes import (
     BulkChange,
     CancelEach,
     EditEach,
+    RenameEach,
     Slice,
 )
 from dibs.model.errors import WrongState
@@ -273,6 +274,15 @@ class BulkChanges:
             each.id: each.job_ids
             for each in self.underway.values()
             if isinstance(action := each.change.action, EditEach) and action.states_dependencies
+        }
+
+    def changing_waits(self) -> dict[str, int]:
+        """Returns, by group, the changes that may yet give jobs other names or dependencies."""
+        return {
+            group_id: each.id
+            for each in self.underway.values()
+            if (group_id := each.change.group_id)
+            and isinstance(each.change.action, AdmitEach | EditEach | RenameEach)
         }
 
     def queues(self) -> set[str]:

@@ -6,16 +6,28 @@ namesake that follows it would never start.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from operator import attrgetter
+
+from msgspec import Struct
 
 from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.states import Status
 from dibs.model.text import quote
 
 _Name = tuple[int, str]  # with its owner's id
 _Place = tuple[int, str]  # the number and the id of a job, or of its group
-_place_in_line = attrgetter("place")
+_place_of_turn = attrgetter("place")
+
+
+class PlaceInLine(Struct, frozen=True, gc=False):
+    """Where a job stands among its namesakes."""
+
+    owner_id: int
+    name: str
+    place: _Place
 
 
 class _Turn:
@@ -29,13 +41,16 @@ class _Turn:
 
 
 class Namesakes:
-    """It keeps a line for every name, since making them for a first `one_at_a_time` job is slow."""
+    """Keeps a line for every name, since making them for a first `one_at_a_time` job is slow."""
 
-    def __init__(self, jobs: Mapping[str, JobRecord], running: Callable[[], Iterable[str]]) -> None:
-        self._jobs, self._running = jobs, running
+    def __init__(self, jobs: Mapping[str, JobRecord]) -> None:
+        self._jobs = jobs
         self._takers: set[str] = set()  # the unfinished jobs that are `one_at_a_time`
         self._lines: dict[_Name, list[_Turn]] = {}
         self._turn_of: dict[str, _Turn] = {}
+        # The takers that run: the turn of each, and how many each turn of a name has.
+        self._runs_in: dict[str, _Turn] = {}
+        self._running: dict[_Name, Counter[_Turn]] = {}
         self._due: dict[_Turn, None] = {}
 
     @property
@@ -46,12 +61,12 @@ class Namesakes:
     def track(self, job: JobRecord) -> bool:
         """Takes note of a change to a job. Returns False if it must wait for a namesake."""
         takes_turns = job.spec.one_at_a_time and not job.ended
-        (self._takers.add if takes_turns else self._takers.discard)(job.id)
         self._move(job)
-        if job.spec.one_at_a_time and job.attempts:
-            line = self._lines.get(_name_of(job))
-            if line and line[0].place != _place_of(job):
-                self._due[line[0]] = None  # it ran out of turn, and may have stopped
+        if not (takes_turns or job.id in self._takers):
+            return True
+        (self._takers.add if takes_turns else self._takers.discard)(job.id)
+        runs = takes_turns and job.status is Status.RUNNING
+        self._note_run(job.id, self._turn_of.get(job.id) if runs else None)
         return not takes_turns or self._ahead_of(job) is None
 
     def take_due(self) -> list[str]:
@@ -69,24 +84,46 @@ class Namesakes:
         is_queued = job.id in self._jobs
         return Reason(ReasonCode.DEPENDENCY, message, {}, (ahead,), remedy if is_queued else None)
 
-    def earlier(self, job: JobRecord) -> Iterator[str]:
-        """Yields the jobs and groups that a job waits for, back to one that waits for the rest."""
-        if not job.spec.one_at_a_time:
-            return
-        line = self._lines.get(_name_of(job), [])
-        for nth in reversed(range(bisect_left(line, _place_of(job), key=_place_in_line))):
-            yield line[nth].place[1]
-            if next(iter(line[nth].job_ids)) in self._takers:
-                return
+    def just_ahead(self, position: PlaceInLine) -> tuple[PlaceInLine, Collection[str]] | None:
+        """Returns the place and the ids of the namesakes whose turn is the one before."""
+        turn = self._turn_before((position.owner_id, position.name), position.place)
+        return (PlaceInLine(*turn.name, turn.place), turn.job_ids) if turn else None
+
+    def _turn_before(self, name: _Name, place: _Place) -> _Turn | None:
+        line = self._lines.get(name, [])
+        return line[nth - 1] if (nth := bisect_left(line, place, key=_place_of_turn)) else None
 
     def _ahead_of(self, job: JobRecord) -> str | None:
         """Returns the namesake just before a job, or else a later one that has the turn."""
-        if earlier := next(self.earlier(job), None):
-            return earlier
-        # An edit or a group's retry can put a job ahead of one that has started.
         name, own = _name_of(job), _place_of(job)
-        running = (self._turn_of[each] for each in self._running() if each in self._takers)
-        return next((t.place[1] for t in running if t.name == name and t.place != own), None)
+        if earlier := self._turn_before(name, own):
+            return earlier.place[1]
+        # An edit or a group's retry can put a job ahead of one that has started.
+        return next((t.place[1] for t in self._running.get(name, ()) if t.place != own), None)
+
+    def _note_run(self, job_id: str, turn: _Turn | None) -> None:
+        """Notes the turn in which a taker now runs, if any."""
+        if (before := self._runs_in.get(job_id)) is turn:
+            return
+        if before:
+            del self._runs_in[job_id]
+            self._count_run(before, -1)
+        if turn:
+            self._runs_in[job_id] = turn
+            self._count_run(turn, 1)
+
+    def _count_run(self, turn: _Turn, more: int) -> None:
+        running = self._running.setdefault(turn.name, Counter())
+        ran_before = turn in running
+        running[turn] += more
+        if not running[turn]:
+            del running[turn]
+        if not running:
+            del self._running[turn.name]
+        # The first in line waits for as long as others run out of turn.
+        line = self._lines.get(turn.name)
+        if ran_before != (turn in running) and line and line[0] is not turn:
+            self._due[line[0]] = None
 
     def _move(self, job: JobRecord) -> None:
         """Puts a job where it now belongs, which is nowhere if it has ended or has no name."""
@@ -100,7 +137,7 @@ class Namesakes:
 
     def _enter(self, job_id: str, name: _Name, place: _Place) -> None:
         line = self._lines.setdefault(name, [])
-        nth = bisect_left(line, place, key=_place_in_line)
+        nth = bisect_left(line, place, key=_place_of_turn)
         if nth == len(line) or line[nth].place != place:
             if line and nth == 0:
                 self._due[line[0]] = None
@@ -114,7 +151,7 @@ class Namesakes:
         if turn.job_ids:
             return
         line = self._lines[turn.name]
-        del line[nth := bisect_left(line, turn.place, key=_place_in_line)]
+        del line[nth := bisect_left(line, turn.place, key=_place_of_turn)]
         if not line:
             del self._lines[turn.name]
         elif nth == 0:
@@ -122,10 +159,13 @@ class Namesakes:
 
 
 def awaits_namesake(job: JobRecord, other: JobRecord) -> bool:
-    """Whether a job must wait for the other, which may be a trial of an edit or of a retry."""
+    """Whether a job must wait for the other because of their name."""
     takes_turns = job.spec.one_at_a_time and _name_of(job) == _name_of(other)
-    # A new job has a number below zero while it is checked, and will come last.
-    return takes_turns and (0, "") < _place_of(other) < _place_of(job)
+    return takes_turns and _place_of(other) < _place_of(job)
+
+
+def place_in_line_of(job: JobRecord) -> PlaceInLine:
+    return PlaceInLine(*_name_of(job), _place_of(job))
 
 
 def _name_of(job: JobRecord) -> _Name:

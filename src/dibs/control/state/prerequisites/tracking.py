@@ -4,6 +4,7 @@ A job that lacks a prerequisite is in the backlog as a held job is, and earns no
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Protocol
@@ -40,6 +41,8 @@ class Prerequisites:
         self.calendar, self.groups, self.namesakes = Calendar(clock), GroupTracker(), namesakes
         self.dependents = dependents
         self.newly_ended: list[JobRecord] = []  # whose dependents have yet to be dealt with
+        # How many edits and retries have changed whom jobs wait for, by their group if any.
+        self.wait_changes: Counter[str | None] = Counter()
 
     def track(self, job: JobRecord) -> bool:
         """Takes note of a change to a job. Returns True if it is pending and awaits nothing."""
@@ -61,10 +64,6 @@ class Prerequisites:
         # A group does not end while its newest job waits, and that one counts as awaited.
         newest = jobs[next(reversed(self.groups.unfinished(job.group_id)))]
         return newest is job or newest.status is Status.RUNNING
-
-    def earlier_namesakes(self, jobs: Iterable[JobRecord]) -> list[str]:
-        """Returns the jobs and groups that some jobs wait for because of their names."""
-        return [each for job in jobs for each in self.namesakes.earlier(job)]
 
     def withdraw(self, job: JobRecord) -> None:
         self.calendar.forget(job)
