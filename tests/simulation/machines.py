@@ -316,7 +316,8 @@ class SuccessorKeeper(Keeper):
         try:
             self._path = self._files.enter_context(self._hand_over.lock(permit)).path
         except FileNotFoundError:
-            self._machine.world.judge.seen["successor withdrawn at the last moment"] += 1
+            for feature in self._machine.world.features:
+                feature.successor_withdrawn(permit.handle)
             self.let_go()
             return
         self._machine.keepers[permit.handle] = self._machine.keepers.pop(self.handle)

@@ -1,5 +1,6 @@
 """Seeds of nothing but short jobs, in which faults strike hand-overs often."""
 
+import fcntl
 import os
 from collections import Counter
 
@@ -32,8 +33,13 @@ def test_order_and_never_twice_hold_through_faults_in_hand_overs(rush):
     seen = sum((rush(seed).judge.seen for seed in range(SEEDS)), Counter())
     assert seen["hand-over"] > 5 * SEEDS
     if SEEDS >= 24:
-        blows = [f"{blow} in a hand-over" for blow in hand_overs.BLOWS]
-        assert all(seen[what] for what in (*blows, "successor withdrawn at the last moment"))
+        rare = {f"{blow} in a hand-over" for blow in hand_overs.BLOWS}
+        rare.add("successor withdrawn at the last moment")
+        # Each blow strikes about one seed in seven, so chance may spare the first seeds of one.
+        for seed in range(SEEDS, 2 * SEEDS):
+            if not rare <= seen.keys():
+                seen += rush(seed).judge.seen
+        assert rare <= seen.keys()
 
 
 def forget_the_journal_at_a_restart(patch):
@@ -74,6 +80,15 @@ def go_on_after_a_failure(patch):
     patch.setattr(HandOver, "after", after)
 
 
+def let_keepers_lock_their_records_in_any_order(patch):
+    def take_permit(hand_over, take_permit=HandOver.take_permit):
+        permit = take_permit(hand_over)
+        fcntl.flock(hand_over._journal, fcntl.LOCK_UN)
+        return permit
+
+    patch.setattr(HandOver, "take_permit", take_permit)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -83,6 +98,7 @@ def go_on_after_a_failure(patch):
         (leave_the_permits_out_for_a_request, "has passed|held or cancelled|no such successor"),
         (line_up_behind_a_job_that_another_follows, "has passed|never finished"),
         (go_on_after_a_failure, "did not complete"),
+        (let_keepers_lock_their_records_in_any_order, "behind it was not"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -34,6 +34,9 @@ class Feature:
     def successor_locked(self, handle):
         """Notes that the server can no longer withdraw a successor."""
 
+    def successor_withdrawn(self, handle):
+        """Judges a recall that has taken a successor from the keeper that had its permit."""
+
     def successor_claimed(self, predecessor):
         """Notes that a successor's entry is on disk, with the end of that run."""
 

@@ -24,6 +24,7 @@ class HandOvers(Feature):
         self._completed = set()  # the handles of the attempts that a successor has followed
         self._offered, self._claimed = set(), set()  # the handles of successors
         self._changes_left = 4
+        self._taken = []  # the handles of the permits that keepers have read, in that order
         self._limits = {}  # the highest `max_parallel` that each group has had
 
     def errands(self):
@@ -89,6 +90,7 @@ class HandOvers(Feature):
     def permit_taken(self, job, predecessor):
         """No job that is stored as ahead of the successor is passed over."""
         self._out_of_line.add(job.id)
+        self._taken.append(self._judge.successors()[job.id])
         if (predecessor.cause, predecessor.result) != ("itself", {"exit_code": 0}):
             self._fail(f"a successor follows {predecessor}, which did not complete")
         if predecessor.handle in self._judge.to_be_stopped:
@@ -118,6 +120,11 @@ class HandOvers(Feature):
     def successor_locked(self, handle):
         self._claimed.add(handle)
         self._maybe_strike()
+
+    def successor_withdrawn(self, handle):
+        self._seen["successor withdrawn at the last moment"] += 1
+        if later := self._claimed.intersection(self._taken[self._taken.index(handle) :]):
+            self._fail(f"{handle} was recalled, and {min(later)} behind it was not")
 
     def successor_claimed(self, predecessor):
         self._seen["hand-over"] += 1

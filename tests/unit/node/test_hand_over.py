@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -84,6 +84,42 @@ def test_nothing_is_taken_without_a_server_after_the_deadline_or_after_a_stop(of
         record.allow_passing_on(True)
     assert not offer.is_taken()
     assert list(Permit.each_in(os.read(offer.fifo, 4096))) == [Permit(1, "next")]
+
+
+@pytest.fixture
+def two_keepers(offer):
+    """The hand-overs of two keepers, to whom `second` is offered after `next`."""
+    Record.create(f"{offer.records}/second", Record.content(b"{}", may_pass_on=True))
+    os.write(offer.fifo, Permit(2, "second").encoded())
+    with Record(f"{offer.records}/last") as record:
+        one, other = (HandOver.after(record, COMPLETED, lambda: True) for _ in range(2))
+    with closing(one), closing(other):
+        yield one, other
+
+
+def test_no_keeper_passes_one_whose_permit_a_recall_could_still_withdraw(offer, two_keepers):
+    stalled, other = two_keepers
+    assert stalled.take_permit() == Permit(1, "next")
+    assert other.take() is None
+    assert list(Permit.each_in(os.read(offer.fifo, 4096))) == [Permit(2, "second")]
+
+
+def test_a_keeper_goes_on_as_soon_as_the_one_before_has_locked_its_record(two_keepers, monkeypatch):
+    one, other = two_keepers
+    permit = one.take_permit()
+    with ExitStack() as locked:
+        monkeypatch.setattr(time, "sleep", lambda _: locked.enter_context(one.lock(permit)))
+        monkeypatch.setattr(hand_over, "PERMIT_PATIENCE_SECONDS", 3600)
+        assert locked.enter_context(other.take()).path.endswith("/second")
+
+
+def test_a_keeper_that_finds_no_permit_holds_up_no_other(offer, two_keepers):
+    one, other = two_keepers
+    recalled = os.read(offer.fifo, 4096)
+    with pytest.raises(NoPermitYet):
+        one.take()
+    os.write(offer.fifo, recalled)
+    assert other.take_permit() == Permit(1, "next")
 
 
 def test_a_withdrawn_successor_gets_no_entry(offer):

@@ -5,10 +5,14 @@ keepers read. So each permit goes to one keeper, in order, and the server recall
 left by reading them itself. A keeper with a permit locks that record, and syncs an entry to the
 journal before it starts anything. A successor without an entry has therefore never run.
 
+From reading a permit until its record is locked, a keeper holds the journal's lock. Records are
+thus locked in order, and a recall cannot withdraw one successor and be too late for the next.
+
     journal, slot 0   the deadline, after which no permit may be taken
     any other slot    a `JournalEntry`, at the place that its permit names
 """
 
+import fcntl
 import os
 import struct
 import time
@@ -24,6 +28,7 @@ PERMIT_BYTES = 64
 # A keeper's messages to the server: it has no attempt any more; it waits for a permit.
 DONE, NO_PERMIT = b"!", b"?"
 PERMIT_PATIENCE_SECONDS = 0.05
+_LOCK_RETRY_SECONDS = 0.0001
 
 _PERMIT = struct.Struct(f"H{PERMIT_BYTES - 2}s")
 _ENTRY = struct.Struct("64s64sddqd")
@@ -99,6 +104,10 @@ class NoPermitYet(Exception):
     """The server has recalled its permits for the length of a turn, or has yet to add more."""
 
 
+class AnotherIsTaking(NoPermitYet):
+    """Another keeper has read a permit, and has yet to lock its record."""
+
+
 class HandOver:
     """A keeper's right to start one successor, in the place of an attempt that has completed."""
 
@@ -135,14 +144,20 @@ class HandOver:
     def take_permit(self) -> Permit | None:
         """Returns the next permit, or None if there will be none.
 
-        Raises NoPermitYet if it is worth trying again once `fifo` is readable.
+        Raises NoPermitYet if it is worth trying again once `fifo` is readable. After a permit,
+        other keepers get none until `lock` or `close`.
         """
         (deadline,) = DEADLINE.unpack(os.pread(self._journal, DEADLINE.size, 0))
         if time.monotonic() >= deadline or not self._has_server():
             return None
         try:
+            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AnotherIsTaking from None
+        try:
             return next(Permit.each_in(os.read(self.fifo, PERMIT_BYTES)), None)
         except BlockingIOError:
+            fcntl.flock(self._journal, fcntl.LOCK_UN)
             raise NoPermitYet from None
 
     def lock(self, permit: Permit) -> Record:
@@ -154,6 +169,7 @@ class HandOver:
             record.lock(wait=True)
             if record.withdrawn:
                 raise FileNotFoundError(record.path)
+            fcntl.flock(self._journal, fcntl.LOCK_UN)
             opened.pop_all()
         return record
 
@@ -170,9 +186,20 @@ class HandOver:
     def take(self) -> Record | None:
         """Returns the next successor's record, locked and claimed. It may raise NoPermitYet."""
         with suppress(OSError, struct.error), ExitStack() as opened:
-            if permit := self.take_permit():
+            if permit := self._await_permit():
                 record = opened.enter_context(self.lock(permit))
                 self.claim(permit)
                 opened.pop_all()
                 return record
         return None
+
+    def _await_permit(self) -> Permit | None:
+        """Takes a permit once no other keeper is taking one, or returns None if that one stalls."""
+        give_up_at = time.monotonic() + PERMIT_PATIENCE_SECONDS
+        while True:
+            try:
+                return self.take_permit()
+            except AnotherIsTaking:
+                if time.monotonic() >= give_up_at:
+                    return None
+            time.sleep(_LOCK_RETRY_SECONDS)
