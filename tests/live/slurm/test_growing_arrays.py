@@ -6,10 +6,13 @@ from dibs.slurm.install import install
 from tests.support.lab import eventually
 
 # A server that adds two jobs in a turn, and goes on only while a second command waits for that.
+# While the file `FULL` exists it has no room for them, and after that it goes on by itself.
 STALLING_SERVER = """
+import os
 from dibs.cli.main import main
 from dibs.control.jobs import roll_forward
 from dibs.control.state.bulk import changes, steps
+from dibs.model.errors import NoRoom
 
 steps.SLICE_JOBS, awaited = 2, set()
 
@@ -18,7 +21,9 @@ def note(self, change_id, init=changes.Unsettled.__init__):
     init(self, change_id)
 
 def advance(state, is_held_up, advance=roll_forward.advance):
-    if not state.bulk.underway or awaited & state.bulk.underway.keys() or not is_adding(state):
+    if os.path.exists(os.environ["FULL"]):
+        return NoRoom("the disk is full")
+    if is_held_up or awaited & state.bulk.underway.keys() or not is_adding(state):
         advance(state, is_held_up)
 
 def is_adding(state):
@@ -31,6 +36,7 @@ main()
 
 def test_scancel_and_scontrol_miss_none_of_its_jobs(idle):
     idle.env["PATH"] = f"{install(str(idle.folder / 'bin')).folder}:{idle.env['PATH']}"
+    idle.env["FULL"] = str(full := idle.folder / "full")
     lab = idle.start(program=[sys.executable, "-c", STALLING_SERVER])
 
     def jobs(name):
@@ -50,3 +56,15 @@ def test_scancel_and_scontrol_miss_none_of_its_jobs(idle):
         assert {job["status"] for job in after(name, command)} == {"cancelled"}
     released = after("c", "scontrol release {}_[2-5]")
     assert [job["array_index"] for job in released if job.get("held")] == [1, 6]
+
+    full.touch()
+    refusal = lab.dibs("-H", "-J", "d", "--array=1-6", "--wrap=true", program=["sbatch"], code=1)
+    assert "the change is stored" in refusal.stderr
+    number = jobs("d")[0]["group_number"]
+    lab.dibs(f"{number}_1", program=["scancel"])
+    assert [job["status"] for job in jobs("d")] == ["cancelled", "pending"]
+    lab.dibs(number, program=["scancel"])
+    assert [job["status"] for job in jobs("d")] == ["cancelled"] * 2
+    full.unlink()
+    eventually(lambda: len(jobs("d")) == 6, "the rest of the array")
+    assert {job["status"] for job in jobs("d")} == {"cancelled"}

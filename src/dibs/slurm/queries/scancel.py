@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 from dibs.client.connection import Connection
 from dibs.model.errors import DibsError, Forbidden, Invalid
+from dibs.model.job_numbers import Numbered
 from dibs.model.text import printable
 from dibs.slurm import console, values
 from dibs.slurm.queries import fetching
 from dibs.slurm.queries.arguments import ONE_CLUSTER, Arguments, Syntax
-from dibs.slurm.queries.fetching import JobId
+from dibs.slurm.queries.fetching import FetchedJobs, JobId
 from dibs.slurm.queries.filters import common_filters
 from dibs.slurm.queries.jobs import SlurmJob, read_state
 
@@ -58,21 +59,11 @@ class _Cancelling:
     def __init__(self, connection: Connection, arguments: Arguments, signal: str | None) -> None:
         self._connection, self._arguments, self._signal = connection, arguments, signal
         self._status = 0
+        self._whole_arrays: set[int] = set()  # the numbers of those that are cancelled as one
 
     def run(self, ids: Sequence[JobId]) -> int:
         arguments, filters = self._arguments, _filters(self._arguments)
-        users = arguments.items("user")
-        # An admin's filters reach other people's jobs only if they name those people.
-        mine = arguments.has("me") or not (users or ids)
-        found = fetching.fetch(
-            self._connection,
-            ids,
-            users,
-            mine,
-            arguments.every("name"),
-            details=arguments.has("account", "qos"),
-            whole=True,
-        )
+        found = self._fetch_at_once(ids) or self._fetch_when_added(ids)
         if found.unknown_users:
             raise Invalid(f"Invalid user name: {found.unknown_users[0]}")
         targets: dict[tuple[SlurmJob, str | None], None] = {}
@@ -90,6 +81,29 @@ class _Cancelling:
         for start in range(0, len(cancelled), _AT_A_TIME):
             self._cancel(cancelled[start : start + _AT_A_TIME])
         return self._status
+
+    def _fetch_at_once(self, ids: Sequence[JobId]) -> FetchedJobs | None:
+        """Returns the jobs of plain ids to cancel, unless some of them may be yet to be added.
+
+        It waits for no array, which a full disk may hold up; the server cancels the rest of one.
+        """
+        is_plain = self._signal in (None, "SIGKILL") and not any(each.step for each in ids)
+        if not is_plain or self._arguments.has("interactive", *_FILTERS):
+            return None
+        found = fetching.fetch(self._connection, ids)
+        if any(len(jobs) < len(each.indices or [None]) for each, jobs in found.by_id(ids).items()):
+            return None
+        self._whole_arrays = {each.number for each in ids if each.indices is None}
+        return found
+
+    def _fetch_when_added(self, ids: Sequence[JobId]) -> FetchedJobs:
+        arguments, users = self._arguments, self._arguments.items("user")
+        # An admin's filters reach other people's jobs only if they name those people.
+        mine = arguments.has("me") or not (users or ids)
+        names, details = arguments.every("name"), arguments.has("account", "qos")
+        return fetching.fetch(
+            self._connection, ids, users, mine, names, details=details, whole=True
+        )
 
     def _note_missing(self, job: JobId) -> None:
         """Reports an id of no unfinished job. A cancel does not fail, as it may just have ended."""
@@ -119,11 +133,16 @@ class _Cancelling:
             if self._arguments.has("verbose"):
                 console.say(*(f"Terminating job {job.label}" for job in own))
             try:
-                body = {"jobs": [job.brief["job_id"] for job in own]}
+                body = {"jobs": list(dict.fromkeys(map(self._reference_to, own)))}
                 self._connection.call("POST", "/api/v1/cancel", body)
             except Forbidden:
                 for job in own:
                     self._report(job.label, "Access/permission denied")
+
+    def _reference_to(self, job: SlurmJob) -> str:
+        if (array := job.brief.get("group_number")) in self._whole_arrays:
+            return Numbered(array).exact
+        return str(job.brief["job_id"])
 
     def _send_signal(self, job: SlurmJob, step: str | None, is_named: bool) -> None:
         from dibs.slurm.inside.from_outside import signal_job
