@@ -102,6 +102,7 @@ attempts = Table(
     Column("detail", Text),
     Column("remote", Text),
     Column("parts", Text),
+    Index("attempts_on_gpus", "ended_at", sqlite_where=text("gpus != '[]'")),
 )
 
 events = Table(

@@ -24,6 +24,8 @@ _QUICK_SECONDS = 0.05
 # A forecast that so many changes overtake is cut short, and the next waits: jobs come first.
 _MOST_CHANGES = 20
 _OVERTAKEN_REST_SECONDS = 3.0
+# A rush of short jobs is over once none has ended for this long.
+_RUSH_GAP_SECONDS = 0.1
 
 
 class Forecasts:
@@ -35,6 +37,15 @@ class Forecasts:
 
     def of(self, job_id: str) -> Forecast | None:
         return self._known.get(job_id)
+
+    def stands_in_rush(self) -> bool:
+        """Whether the forecast is recent, and jobs end so fast that a new one would not last."""
+        since_an_end = asyncio.get_running_loop().time() - self._loop.last_end
+        return (
+            since_an_end < _RUSH_GAP_SECONDS
+            and self._loop.version > self._version + _MOST_CHANGES
+            and time.monotonic() - self._made_at < _FRESH_SECONDS
+        )
 
     async def refresh(self, patience: float) -> None:
         """Waits at most `patience` seconds for a forecast that includes the latest change."""

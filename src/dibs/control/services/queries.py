@@ -159,6 +159,8 @@ class Queries:
 
     async def nudge_forecast(self) -> None:
         """Starts a fresh forecast for a listing, and waits briefly for it if jobs are few."""
+        if self._forecasts.stands_in_rush():
+            return
         short = len(self._loop.state.jobs) <= _FEW_JOBS
         await self._forecasts.refresh(_LISTING_PATIENCE_SECONDS if short else 0)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import json
-from sqlalchemy import case, func, select
+from sqlalchemy import case, func, literal_column, select
 
 from dibs.model.job import JobSpec, Replica
 from dibs.model.states import Outcome
@@ -47,7 +47,9 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAtte
     Running and evicted attempts come first.
     """
     a = attempts.c
-    recent = (a.ended_at.is_(None) | (a.ended_at >= since)) & (a.gpus != "[]")
+    # SQLite uses the index only if each side of the OR repeats its condition, word for word.
+    on_gpus = a.gpus != literal_column("'[]'")
+    recent = (on_gpus & a.ended_at.is_(None)) | (on_gpus & (a.ended_at >= since))
     evicted = func.coalesce(a.outcome, "") == Outcome.EVICTED.value
 
     whose = jobs.c.id, a.number, jobs.c.user_id, jobs.c.user_name, jobs.c.team, jobs.c.spec

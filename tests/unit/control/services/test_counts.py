@@ -6,7 +6,7 @@ import random
 import pytest
 
 from dibs.control.jobs import actions, environments, outcomes
-from dibs.control.services import group_queries
+from dibs.control.services import forecasts, group_queries
 from dibs.control.services.dashboard.allowed_actions import actions_on
 from dibs.model.errors import DibsError
 from dibs.model.group import GroupRef
@@ -190,6 +190,38 @@ def test_watchers_hear_once_of_a_rush_of_changes(rig, monkeypatch):
         await anext(changes)
         await anext(changes)
         assert not served.loop.state.jobs
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("gap", "is_renewed"), [(3600, False), (-1, True)])
+def test_listings_renew_the_forecast_only_after_a_rush_but_why_does_at_once(
+    rig, monkeypatch, gap, is_renewed
+):
+    _, ids = sweep(rig, 30, time_limit="1h")
+    for name, value in {
+        "_RUSH_GAP_SECONDS": gap,
+        "_FRESH_SECONDS": 3600,
+        "_REST_FACTOR": 0,
+    }.items():
+        monkeypatch.setattr(forecasts, name, value)
+    monkeypatch.setattr(forecasts, "_BUDGET_SECONDS", 3600)
+    monkeypatch.setattr("dibs.control.services.queries._LISTING_PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr("dibs.control.services.queries._FORECAST_PATIENCE_SECONDS", 3600)
+
+    async def run():
+        queries = (served := Served(rig)).service.queries
+
+        def hours():
+            return queries.wait_status(queries.job(ids[-1])).wait_seconds / 3600
+
+        await queries.nudge_forecast()
+        for job_id in ids[:24]:
+            await served.end(job_id)
+        await queries.nudge_forecast()
+        assert hours() == (2 if is_renewed else 14)
+        await queries.await_forecast()
+        assert hours() == 2
 
     asyncio.run(run())
 

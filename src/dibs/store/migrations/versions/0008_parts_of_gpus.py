@@ -39,6 +39,10 @@ def upgrade() -> None:
     _list_failures()
     _widen_name_indexes()
     _widen_end_index()
+    on_gpus = sa.text("gpus != '[]'")
+    op.create_index(
+        "attempts_on_gpus", "attempts", ["ended_at"], sqlite_where=on_gpus, postgresql_where=on_gpus
+    )
 
 
 def _widen_end_index() -> None:
