@@ -199,13 +199,9 @@ def test_listings_renew_the_forecast_only_after_a_rush_but_why_does_at_once(
     rig, monkeypatch, gap, is_renewed
 ):
     _, ids = sweep(rig, 30, time_limit="1h")
-    for name, value in {
-        "_RUSH_GAP_SECONDS": gap,
-        "_FRESH_SECONDS": 3600,
-        "_REST_FACTOR": 0,
-    }.items():
+    monkeypatch.setattr(forecasts, "_RUSH_GAP_SECONDS", gap)
+    for name, value in {"_FRESH_SECONDS": 3600, "_BUDGET_SECONDS": 3600, "_REST_FACTOR": 0}.items():
         monkeypatch.setattr(forecasts, name, value)
-    monkeypatch.setattr(forecasts, "_BUDGET_SECONDS", 3600)
     monkeypatch.setattr("dibs.control.services.queries._LISTING_PATIENCE_SECONDS", 3600)
     monkeypatch.setattr("dibs.control.services.queries._FORECAST_PATIENCE_SECONDS", 3600)
 
