@@ -4,11 +4,11 @@ A group counts as one result.
 """
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, desc, func, or_, select, tuple_
+from sqlalchemy import ColumnElement, Result, Select, desc, func, or_, select, tuple_
 
 from dibs.model.job import JobFilter
 from dibs.model.job_numbers import read_number
@@ -36,19 +36,19 @@ class RankedEnd(NamedTuple):
 
 def count_by_status(reader: Reader, search: JobSearch) -> Counter[Status]:
     query = select(jobs.c.status, func.count()).where(*_conditions(reader, search))
-    rows = reader.narrowed(query.group_by(jobs.c.status), search.among)
+    rows = _narrowed(reader, query.group_by(jobs.c.status), search.among)
     return Counter({Status(status): count for status, count in rows})
 
 
 def unfinished_ids(reader: Reader, search: JobSearch) -> set[str]:
     query = select(jobs.c.id).where(*_conditions(reader, search))
-    return set(reader.narrowed(query, replace(search.among, statuses=UNFINISHED)).scalars())
+    return set(_narrowed(reader, query, replace(search.among, statuses=UNFINISHED)).scalars())
 
 
 def members(reader: Reader, search: JobSearch, most: int) -> list[int]:
     """Returns the numbers of the matching jobs in the search's group, in ascending order."""
     query = select(jobs.c.number).where(*_conditions(reader, search)).order_by(jobs.c.number)
-    return list(reader.narrowed(query.limit(most), search.among).scalars())
+    return list(_narrowed(reader, query.limit(most), search.among).scalars())
 
 
 def last_to_end(reader: Reader, search: JobSearch, most: int) -> list[RankedEnd]:
@@ -60,7 +60,7 @@ def last_to_end(reader: Reader, search: JobSearch, most: int) -> list[RankedEnd]
     seen, query = set[str](), ordered
     while len(found) < most:
         among = replace(search.among, outside_groups=frozenset(seen))
-        rows = reader.narrowed(query.limit(at_a_time), among).all()
+        rows = _narrowed(reader, query.limit(at_a_time), among).all()
         for at, number, group_id in rows:
             if group_id not in seen:
                 found.append(RankedEnd(at, number, group_id))
@@ -70,6 +70,17 @@ def last_to_end(reader: Reader, search: JobSearch, most: int) -> list[RankedEnd]
             break
         query = ordered.where(tuple_(*place) < tuple(rows[-1][:2]))
     return found[:most]
+
+
+def _narrowed(
+    reader: Reader, query: Select[*tuple[Any, ...]], among: JobFilter
+) -> Result[*tuple[Any, ...]]:
+    """Runs a query on the jobs of a filter, which SQLite is to find by status, end or group."""
+    if among.within and among.within[1] is None:
+        # Adding 0 keeps SQLite off the index that leads through all the jobs that a user has had.
+        query = query.where(jobs.c.user_id + 0 == among.within[0])
+        among = replace(among, within=None)
+    return reader.narrowed(query, among)
 
 
 def _conditions(reader: Reader, search: JobSearch) -> list[ColumnElement[bool]]:

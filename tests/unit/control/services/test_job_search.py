@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from contextlib import contextmanager
 from itertools import product
 
 import pytest
@@ -182,6 +183,41 @@ def test_a_repeated_search_does_not_go_through_the_jobs_that_it_has_seen(rig, mo
         assert await refresh() == (30, 1)
 
     asyncio.run(run())
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("word", ["", "run"])
+def test_a_repeated_search_of_ones_own_jobs_does_not_go_through_them_all(rig, monkeypatch, word):
+    carol, steps, read = rig.add_user("carol"), [], rig.store.read
+    rig.submit(carol, name="run", hold=True)
+    rig.end(rig.submit(carol, name="run"))
+    rig.end(rig.submit(carol, name="run"), exit_code=1)
+
+    @contextmanager
+    def counting_steps():
+        with read() as reader:
+            sqlite = reader._connection.connection.driver_connection
+            sqlite.set_progress_handler(lambda: steps.append(1), 1)
+            yield reader
+            sqlite.set_progress_handler(None, 1)
+
+    async def steps_of_a_repeat():
+        listings = Served(rig).service.dashboard.listings
+        await listings.page(carol, JobFilter(), word, None, 50, 0)
+        steps.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.store, "read", counting_steps)
+            await listings.page(carol, JobFilter(), word, None, 50, 0)
+        return len(steps)
+
+    def steps_beside_a_sweep(size):
+        _, ids = rig.sweep(carol, array=f"1-{size}", hold=True)
+        rig.run(actions.cancel_named, ids)
+        rig.wait(10)
+        return asyncio.run(steps_of_a_repeat())
+
+    smaller = steps_beside_a_sweep(10)
+    assert steps_beside_a_sweep(200) < smaller + 100
 
 
 def test_only_so_many_searches_and_rows_are_kept(rig, monkeypatch):
