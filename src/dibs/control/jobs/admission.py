@@ -77,6 +77,9 @@ def admit(
     whys_never = at_once(set_awaits(state, jobs, drafts))
     if drafts[0].group_id:
         at_once(circles.check(state, jobs))
+    elif jobs[0].retry_of and (jobs[0].awaits or jobs[0].spec.one_at_a_time):
+        # The rest of a sweep that follows the old job would follow this one, which may wait for it.
+        state.bulk.require_unawaited(jobs[0].retry_of)
     booked, warnings = advance_bookings.plan(state, jobs), screening.warnings
     if drafts[0].no_wait:
         at_once(preview(state, owner, drafts))

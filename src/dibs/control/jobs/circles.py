@@ -4,10 +4,11 @@ An edit can close such a circle. So can a retry, which takes on its group's depe
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from dibs.control.jobs.staging import Overtaken
 from dibs.control.state.bulk.changes import Unsettled
-from dibs.control.state.bulk.steps import Steps, at_once, is_large, map_in_steps
+from dibs.control.state.bulk.steps import Steps, is_large, map_in_steps
 from dibs.control.state.live import State
 from dibs.control.state.prerequisites.namesakes import PlaceInLine, place_in_line_of
 from dibs.control.state.view import StateView
@@ -18,6 +19,10 @@ from dibs.model.text import quote
 # What a job can wait for: a job or a group, by its id; all of a tuple of dependencies, by its
 # identity, since a sweep's jobs share it; or all the namesakes ahead of a place.
 _Awaited = str | int | PlaceInLine
+# What a job that waits for nothing stands for in a search, so that it counts towards a step.
+_NOTHING = ""
+# A commit searches for at most this many steps, which take about 50 ms.
+_STEPS_IN_COMMIT = 80
 
 
 def check(state: StateView, *parts: Sequence[JobRecord]) -> Steps["CircleCheck"]:
@@ -40,7 +45,8 @@ class CircleCheck:
         self._by_name: dict[str, dict[_Awaited, None]] = {}
         self._of_all: dict[_Awaited, None] = {}
         self._dependencies: dict[int, tuple[Dependency, ...]] = {}
-        self._wait_changes = 0  # as they were counted when the search began
+        self._wait_changes: dict[str | int, int] = {}  # as they were when the search began
+        self._reached: set[str | int] = set()  # the groups and owners whose changes could matter
 
     def add(self, trial: JobRecord) -> None:
         if self._place is None:
@@ -51,10 +57,10 @@ class CircleCheck:
 
     def search(self, state: StateView) -> Steps[None]:
         """Refuses if a circle can be reached from the trials. It goes depth first."""
-        self._wait_changes = sum(state.prerequisites.wait_changes.values())
+        self._wait_changes, self._reached = dict(state.prerequisites.wait_changes), set()
         unsettled, looked_at = _unsettled(state), 0
         path: dict[_Awaited, None] = {}
-        cleared: set[_Awaited] = set()
+        cleared: set[_Awaited] = {_NOTHING}
         branches = [iter(self._of_all)]
         while branches:
             if (awaited := next(branches[-1], None)) is None:
@@ -74,13 +80,19 @@ class CircleCheck:
         """Refuses, in the turn that makes the change, what has become a circle since the search.
 
         `awaits` are the dependencies that the change gives the jobs, as those now stand.
+        It raises Overtaken if that would take a long search, which must be made between turns.
         """
         lists = (self._dependencies[each] for each in self._of_all if isinstance(each, int))
         if not {each for own in lists for each in own}.issuperset(awaits):
             raise Overtaken("what it is to follow")
-        if state.prerequisites.wait_changes.total() != self._wait_changes:
-            at_once(self.search(state))
-        state.prerequisites.wait_changes[self._group_id] += 1
+        changes = state.prerequisites.wait_changes
+        if any(changes[key] != self._wait_changes.get(key, 0) for key in self._reached):
+            for _ in islice(self.search(state), _STEPS_IN_COMMIT, None):
+                raise Overtaken("what it is to wait for")
+        if self._place and self._of_all:  # jobs that wait for nothing are in no circle
+            changes[self._place.owner_id] += 1
+            if self._group_id:
+                changes[self._group_id] += 1
 
     def _awaited_by(self, job: JobRecord) -> tuple[_Awaited, ...]:
         """Returns what a job waits for. A running one counts, since it may be queued again."""
@@ -98,14 +110,17 @@ class CircleCheck:
             yield from (each.on for each in self._dependencies[awaited])
         elif isinstance(awaited, PlaceInLine):
             _require_settled(unsettled, awaited.owner_id)
+            self._reached.add(awaited.owner_id)
             yield from self._ahead_of(state, awaited)
         elif awaited in self._by_id:
             yield from self._by_id[awaited]
         elif job := state.jobs.get(awaited):
             _require_settled(unsettled, job.group_id)
+            self._reached.add(job.group_id or job.user_id)
             yield from self._awaited_by(job)
         else:
             _require_settled(unsettled, awaited)
+            self._reached.add(awaited)
             if awaited == self._group_id:
                 yield from self._of_all
             yield from self._of_others(state, state.unfinished_ids(awaited))
@@ -124,6 +139,8 @@ class CircleCheck:
         for job in map(state.jobs.get, list(job_ids)):  # some may end between two steps
             if job and (job.awaits or job.spec.one_at_a_time) and job.id not in self._by_id:
                 yield from self._awaited_by(job)
+            else:
+                yield _NOTHING
 
 
 def _unsettled(state: StateView) -> dict[str | int, int]:

@@ -62,7 +62,7 @@ def preview(state: StateView, owner: User, drafts: Sequence[JobDraft]) -> Steps[
     job, need = new_job(state, action, 0, replace(draft, spec=jobs[0].spec)), screening.needs[0]
     if why_never := at_once(set_awaits(state, [job], [draft]))[0]:
         raise Rejected(f"it would be cancelled, since {why_never}")
-    if draft.group_id:
+    if draft.group_id and not draft.no_wait:  # which refuses a job that waits for anything
         yield from circles.check(state, [job])
     advance_bookings.plan(state, [job])
     if need:

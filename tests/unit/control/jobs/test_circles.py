@@ -2,19 +2,25 @@
 
 import asyncio
 import random
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
 import pytest
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.jobs import admission
+from dibs.control.drafting.spec import redraft
+from dibs.control.jobs import actions, admission, circles
+from dibs.control.jobs.edits import job_edits
 from dibs.control.jobs.staging import Overtaken, in_this_turn
 from dibs.control.loop import commands
 from dibs.control.state.bulk import steps
 from dibs.control.state.bulk.changes import Unsettled
+from dibs.control.state.bulk.steps import at_once
+from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import Rejected
 from dibs.model.group import GroupRef
+from dibs.model.job import Dependency
 from dibs.model.submission import Edit, JobOptions
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.services import Served, counting_calls
@@ -133,6 +139,105 @@ def test_the_commit_of_an_edit_does_not_search_through_a_larger_sweeps_names(tmp
 
     smaller = work(10)
     assert work(60) < smaller + 20
+
+
+@pytest.fixture
+def long_search(rig, monkeypatch):
+    """A job, a sweep, and a checked edit of the job whose search is too long for one turn."""
+    monkeypatch.setattr(circles, "_STEPS_IN_COMMIT", 2)
+    single = rig.submit(hold=True)
+    group, ids = rig.sweep(array="1-20", name="x{index}", one_at_a_time=True, hold=True)
+    return single, ids, check_edit(rig, [single], after=[group])
+
+
+def test_a_commit_does_not_search_again_for_edits_that_cannot_close_its_circle(rig, long_search):
+    single, ids, checked = long_search
+    theirs = rig.submit(BOB, hold=True)
+    edit(rig, theirs, after=[single], one_at_a_time=True, name="x1")
+    edit(rig, rig.submit(hold=True), name="x1")
+    with counting_calls() as calls:
+        commit(rig, checked)
+    assert not calls["_follow"]
+    with pytest.raises(Rejected, match=CIRCLE):
+        edit(rig, ids[-1], after=[theirs])
+
+
+def test_a_long_search_that_an_edit_has_overtaken_is_made_again_in_steps(rig, long_search):
+    single, ids, checked = long_search
+    edit(rig, ids[-1], after=[single])
+    with pytest.raises(Overtaken):
+        commit(rig, checked)
+    with pytest.raises(Rejected, match=CIRCLE):
+        edit(rig, single, after=[rig.job(ids[0]).group_id])
+
+
+@pytest.mark.parametrize("through", ["job", "job of a sweep", "sweep", "namesake"])
+def test_a_commit_finds_the_circle_that_an_edit_of_anothers_job_has_closed(rig, through):
+    single, lone = rig.submit(hold=True), rig.submit(BOB, name="y", hold=True)
+    group, ids = rig.sweep(BOB, array="1-2", hold=True)
+    awaited, edited = {
+        "job": (lone, lone),
+        "job of a sweep": (ids[0], group),
+        "sweep": (group, ids[1]),
+        "namesake": (rig.sweep(BOB, array="1-2", name="y", one_at_a_time=True)[0], lone),
+    }[through]
+    checked = check_edit(rig, [single], after=[awaited])
+    edit(rig, edited, after=[single])
+    with pytest.raises(Rejected, match=CIRCLE):
+        commit(rig, checked)
+
+
+def test_a_search_takes_steps_through_a_sweep_that_waits_for_nothing(rig):
+    single, (group, ids) = rig.submit(hold=True), rig.sweep(array="1-40", hold=True)
+    trial = replace(rig.job(single), awaits=(Dependency(group),))
+    assert len([*circles.check(rig.state, [trial])]) >= len(ids) // (steps.SLICE_JOBS + 1)
+
+
+@pytest.mark.parametrize("change", ["submission", "edit"])
+def test_a_sweep_that_is_under_way_does_not_follow_a_retry_that_waits_for_it(rig, change):
+    single = rig.submit(name="x")
+    if change == "submission":
+        group = begin_sweep(rig, name="x", after_any=[single])[0].group_id
+    else:
+        group, _ = rig.sweep(array="1-10", name="x", hold=True)
+        begin_edit(rig, group, after_any=[single])
+    ref = rig.backend.launches[single].ref
+    rig.controller.turn([], [AttemptEnded(ref=ref, ending=Ending.EXITED, exit_code=1)])
+    (draft,) = rig.drafts(command=["true"], name="x", one_at_a_time=True)
+    retry = [replace(draft, retry_of=single)]
+    with suppress(Unsettled):
+        rig.run(admission.admit, retry, None)
+    rig.finish_bulk_changes()
+    rig.run(admission.admit, retry, None)
+    assert not has_circle({job.id: Waiter.of(job) for job in rig.state.jobs.values()})
+
+
+def test_the_commit_of_a_retry_that_must_not_wait_does_not_search_again(rig):
+    followed, _ = rig.sweep(array="1-20", name="x{index}", one_at_a_time=True, hold=True)
+    group, (first, _) = rig.sweep(array="1-2", hold=True)
+    rig.run(actions.cancel_named, [first])
+    draft = rig.drafts(command=["true"], array="1-2", after=[followed])[0]
+    drafts = [replace(draft, group_id=group, retry_of=first, no_wait=True)]
+    checked = at_once(admission.prepare(rig.state, ALICE, drafts, None))
+    with counting_calls() as calls, pytest.raises(Rejected, match="cannot start now"):
+        commit(rig, checked)
+    assert not calls["_follow"]
+
+
+def test_the_edit_of_a_booking_is_searched_in_steps_and_finds_its_cards_in_its_commit(rig):
+    def book(at):
+        drafts = rig.drafts(booking=True, gpus=1, time_limit="5m", at=at, timezone="UTC")
+        return rig.run(admission.admit, drafts, None).jobs[0]
+
+    booking, (group, _) = book("+1h"), rig.sweep(array="1-20", one_at_a_time=True, name="x")
+    follow = Edit(after=[group])
+    draft = redraft(booking.spec, rig.state.payload(booking), follow, rig.context(follow))
+    revision = job_edits.Revision(booking.id, booking.spec, booking.payload_digest, draft)
+    assert [*job_edits.prepare(rig.state, ALICE, [revision], follow, None)]
+    checked = check_edit(rig, [booking.id], at="+2h", timezone="UTC")
+    book("+2h")
+    with pytest.raises(Rejected):
+        commit(rig, checked)
 
 
 class Waiter(Struct):

@@ -18,7 +18,7 @@ from dibs.control.jobs.staging import Overtaken, Prepared, SliceReader, SliceWri
 from dibs.control.permissions import changeable
 from dibs.control.policy import approval_rules, share_bounds
 from dibs.control.state.bulk.changes import Underway, slices_of_ids
-from dibs.control.state.bulk.steps import Steps, at_once, map_in_steps
+from dibs.control.state.bulk.steps import Steps, map_in_steps
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
@@ -152,7 +152,6 @@ def _revise(
     # A booking, which is never in a group, keeps its cards through an edit of its name, say.
     old, new = jobs[0].spec, trials[0].spec
     moves = new.booking and replace(new, name=old.name) != old
-    booked = advance_bookings.plan(state, trials) if moves else {}
     is_screened = any(OPTIONS[name].edit != "free" for name in stated)
     screening, uncounted = Screening([None] * len(jobs)), 0
     if is_screened:
@@ -163,6 +162,8 @@ def _revise(
 
     def commit(state: State, change_id: int) -> list[str]:
         admission_checks.confirm(state, first.user_id, screening)
+        # A booking's cards must be taken in the turn that finds them.
+        booked = advance_bookings.plan(state, trials) if moves else {}
         if is_screened and first.group_id:
             state.bulk.resizes[first.group_id] += 1
         if uncounted:
@@ -293,9 +294,7 @@ def _check_circles(
     if group_id and edit.name:
         tried = {trial.id for trial in trials}
         renamed = yield from group_edits.as_renamed(state, group_id, edit.name, but=tried)
-    checking = circles.check(state, trials, renamed)
-    # A booking's cards must be taken in the turn that finds them.
-    return at_once(checking) if trials and trials[0].spec.booking else (yield from checking)
+    return (yield from circles.check(state, trials, renamed))
 
 
 def _screen(

@@ -237,6 +237,12 @@ class BulkChanges:
             if is_meant(action):
                 raise Unsettled(change_id)
 
+    def require_unawaited(self, job_id: str) -> None:
+        """Raises Unsettled while a change may yet make jobs follow this job, or a retry of it."""
+        for underway in self.underway.values():
+            if job_id in underway.awaited:
+                raise Unsettled(underway.id)
+
     def are_given_up(self, alike: Collection[JobRecord]) -> bool:
         """Whether dibs itself is about to cancel these jobs, which await the same."""
         return any(

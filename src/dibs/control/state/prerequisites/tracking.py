@@ -41,8 +41,8 @@ class Prerequisites:
         self.calendar, self.groups, self.namesakes = Calendar(clock), GroupTracker(), namesakes
         self.dependents = dependents
         self.newly_ended: list[JobRecord] = []  # whose dependents have yet to be dealt with
-        # How many edits and retries have changed whom jobs wait for, by their group if any.
-        self.wait_changes: Counter[str | None] = Counter()
+        # How many edits and retries have changed whom jobs wait for, by group and by owner.
+        self.wait_changes: Counter[str | int] = Counter()
 
     def track(self, job: JobRecord) -> bool:
         """Takes note of a change to a job. Returns True if it is pending and awaits nothing."""
