@@ -108,6 +108,8 @@ def test_a_sweep_is_one_row_whose_failures_can_be_retried(lab, new_tab):
     press(page, "Retry failures scan")
     shows(page, "Each has been retried")
     expect(page.locator(".digest .progress")).to_have_text("2 completed · 1 failed before")
+    lab.wait(lab.ada.submit("false"))
+    shows(page, "Not listed: 1 failure that was retried.")
 
 
 def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):

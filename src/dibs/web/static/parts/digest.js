@@ -84,13 +84,14 @@ export function digest({ counts, retried, failures, completed }, query) {
     { href: link("/jobs", { ...query, status: "cancelled" }) },
     `${plural(counts.cancelled, "job")} cancelled`,
   );
+  const notListed = `Not listed: ${plural(retried, "failure")} that ${retried === 1 ? "was" : "were"} retried.`;
   return h(
     "div.digest",
     h(
       "div",
       title("failed", counts.failed ? `${number(counts.failed)} failed` : `${nothing} failed`),
       h("ul.items", failures.map(failure)),
-      retried > 0 && h("p.muted", failures.length ? `Of these, ${number(retried)} retried and not listed.` : "Each has been retried."),
+      retried > 0 && h("p.aside", failures.length ? notListed : "Each has been retried."),
     ),
     h(
       "div",
