@@ -256,6 +256,19 @@ def test_the_forecast_says_when_and_by_what_or_that_it_does_not_know(roomy):
     )
 
 
+@pytest.mark.sqlite_only
+def test_a_waiting_sweep_has_a_forecast_and_a_job_far_behind_it_is_told_why_not(roomy):
+    roomy.gated(gpus=4, time_limit="35m")
+    roomy.submit("true", gpus=4, time_limit="1h", array="1-2")
+    eventually(lambda: "; the next in about 3" in roomy.dibs("list").stdout, "the sweep's forecast")
+
+    roomy.submit("true", gpus=4, time_limit="1h", array="3-2000")
+    last = roomy.submit("true", gpus=4)
+    why_not = "When it will start is not known: only the first 2,000 are forecast."
+    assert roomy.job(last)["no_forecast"] == why_not
+    assert why_not in roomy.dibs("why", last).stdout
+
+
 def test_a_plan_needs_no_server(idle):
     shown = idle.dibs("plan", ROOT / "examples" / "two-teams.scenario.yaml").stdout
     assert "segment     evict  for transcribe" in shown

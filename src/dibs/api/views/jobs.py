@@ -15,6 +15,7 @@ from dibs.control.execution.source_check import tree_changed
 from dibs.control.nodes.node_status import gpus_of
 from dibs.control.permissions import JobAccess
 from dibs.control.services.pacing import map_paced
+from dibs.control.services.queries import WaitStatus
 from dibs.control.services.streams.ways_in import commands_to_reach
 from dibs.model.forecast_words import NEEDS_NO_FORECAST, why_no_forecast
 from dibs.model.job import Attempt, JobRecord, JobSpec
@@ -356,7 +357,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "warnings": [call.redactor.text(each) for each in warnings_of(job)],
         "waiting": call.redactor.reason(standing.reason),
         "estimated_wait_seconds": standing.wait_seconds,
-        "no_forecast": _no_forecast(standing.reason) if standing.wait_seconds is None else None,
+        "no_forecast": _no_forecast(standing),
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
         "started_at": moment_if(job.started_at),
         **dict.fromkeys(("completed_at", "finished_at"), moment_if(job.completed_at)),
@@ -410,10 +411,11 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     }
 
 
-def _no_forecast(reason: Reason | None) -> str | None:
-    if reason is None or reason.code in NEEDS_NO_FORECAST:
+def _no_forecast(standing: WaitStatus) -> str | None:
+    reason = standing.reason
+    if standing.wait_seconds is not None or reason is None or reason.code in NEEDS_NO_FORECAST:
         return None
-    return why_no_forecast(reason.blockers, reason.numbers)
+    return why_no_forecast(standing.position, reason.blockers, reason.numbers)
 
 
 def _use_fields(uses: Iterable[ResourceUse | None]) -> dict[str, Any]:

@@ -202,7 +202,9 @@ def _group_row(group: Group) -> list[object]:
         which = f"{count} causes, the commonest: " if count > 1 else ""
         note += f"; {which}{_clipped(causes[0]['error_line'])}"
     if job["waiting"] and not group["counts"]["running"]:
-        note += f"; {job['waiting']['message']}"
+        wait = job["estimated_wait_seconds"]
+        when = f"the next in about {format_duration(wait)}: " if wait else ""
+        note += f"; {when}{job['waiting']['message']}"
     status = "held" if job["held"] and group["status"] == "pending" else group["status"]
     each = gpu_words.wanted(job)
     gpus = f"{each} each" if each else None

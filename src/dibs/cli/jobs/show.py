@@ -114,7 +114,7 @@ def describe_forecast(why: dict[str, Any]) -> str | None:
     if why["forecast_basis"] == "clock":
         return f"That is in {format_duration(wait)}."
     if wait is None:
-        return why_no_forecast(why["blockers"], why["numbers"])
+        return why_no_forecast(why["position"], why["blockers"], why["numbers"])
     when = "It should start " + (f"in about {format_duration(wait)}" if wait >= 1 else "soon")
     if after:
         ending = "reaches its time limit" if why["starts_after_time_limit"] else "ends"

@@ -7,13 +7,13 @@ from statistics import median
 
 from dibs.control.loop.runner import ControlLoop
 from dibs.model.errors import Unavailable
+from dibs.model.forecast_words import MOST_FORECAST
 from dibs.model.job import JobSpec
 from dibs.model.reasons import Forecast
 from dibs.sim.forecast import Forecaster
 
 log = logging.getLogger(__name__)
 
-_MOST_WAITING = 2000  # jobs further back get no forecast
 _PAST_JOBS = 500
 _SLICE_SECONDS = 0.001
 _BUDGET_SECONDS = 0.4
@@ -89,7 +89,7 @@ class Forecasts:
 
         forecaster = Forecaster(state.now(), likely_duration)
         began = resumed = time.monotonic()
-        for _ in forecaster.steps(state.scheduler.history(_MOST_WAITING)):
+        for _ in forecaster.steps(state.scheduler.history(MOST_FORECAST)):
             now = time.monotonic()
             if now - began > _BUDGET_SECONDS or self._loop.version > last_version:
                 break
