@@ -68,6 +68,9 @@ class Forecaster:
                     scheduler.apply(messages.Remove(job_id))
                     after, after_limit, used = job_id, by_limit, used | {by_limit}
 
+    def left_waiting(self) -> list[str]:
+        return list(self._scheduler.waiting)
+
     def _load(self, change: Change) -> None:
         if isinstance(change, messages.Enqueue | messages.Occupy):
             self._jobs[change.job.id] = change.job

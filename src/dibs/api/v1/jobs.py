@@ -19,6 +19,7 @@ from dibs.api.views.jobs import (
     job_views,
     stop_cause,
     warnings_of,
+    why_no_forecast,
 )
 from dibs.api.views.submissions import SubmitReply, submit_reply
 from dibs.control.jobs import actions, requeue, restore_holds
@@ -84,6 +85,7 @@ class WhyView(Struct, kw_only=True):
     starts_after: str | None = None  # the job whose end should let it start
     starts_after_hidden: bool = False  # that job is one that the caller may not see
     starts_after_time_limit: bool = False
+    no_forecast: str | None = None  # why a job that waits for room has no estimate
 
 
 class Priority(Struct, forbid_unknown_fields=True):
@@ -275,6 +277,7 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
     if reason := request.redactor.reason(standing.reason):
         answer.reason, answer.message, answer.numbers = reason.code, reason.message, reason.numbers
         answer.blockers, answer.remedy = reason.blockers, reason.remedy
+    answer.no_forecast = why_no_forecast(standing)
     if forecast := standing.forecast:
         answer.estimated_wait_seconds, answer.forecast_basis = standing.wait_seconds, forecast.basis
         answer.starts_after, answer.starts_after_time_limit = forecast.after, forecast.after_limit

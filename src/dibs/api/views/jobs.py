@@ -17,7 +17,7 @@ from dibs.control.permissions import JobAccess
 from dibs.control.services.pacing import map_paced
 from dibs.control.services.queries import WaitStatus
 from dibs.control.services.streams.ways_in import commands_to_reach
-from dibs.model.forecast_words import NEEDS_NO_FORECAST, why_no_forecast
+from dibs.model.forecast_scope import MOST_FORECAST, NEEDS_NO_FORECAST
 from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
 from dibs.model.options import DEPENDENCY_OPTIONS, OPTIONS
@@ -357,7 +357,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "warnings": [call.redactor.text(each) for each in warnings_of(job)],
         "waiting": call.redactor.reason(standing.reason),
         "estimated_wait_seconds": standing.wait_seconds,
-        "no_forecast": _no_forecast(standing),
+        "no_forecast": why_no_forecast(standing),
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
         "started_at": moment_if(job.started_at),
         **dict.fromkeys(("completed_at", "finished_at"), moment_if(job.completed_at)),
@@ -411,11 +411,20 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     }
 
 
-def _no_forecast(standing: WaitStatus) -> str | None:
+def why_no_forecast(standing: WaitStatus) -> str | None:
+    """Returns the sentence that stands in for the forecast of a job that waits for room."""
     reason = standing.reason
     if standing.wait_seconds is not None or reason is None or reason.code in NEEDS_NO_FORECAST:
         return None
-    return why_no_forecast(standing.position, reason.blockers, reason.numbers)
+    if not reason.blockers and "hidden_blockers" not in reason.numbers:
+        return "It cannot start until that changes."
+    if standing.position > MOST_FORECAST:
+        cause = f"only the first {MOST_FORECAST:,} are forecast"
+    elif standing.is_unforecast:
+        cause = "the forecast has not got that far"
+    else:
+        cause = "no time limit or past run tells"
+    return f"When it will start is not known: {cause}."
 
 
 def _use_fields(uses: Iterable[ResourceUse | None]) -> dict[str, Any]:

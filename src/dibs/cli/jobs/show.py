@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -14,7 +14,7 @@ from dibs.cli.output import line, local_time, print_fields, print_json, print_ta
 from dibs.client import groups
 from dibs.client.groups import Group
 from dibs.client.jobs import Job
-from dibs.model.forecast_words import NEEDS_NO_FORECAST, why_no_forecast
+from dibs.model.forecast_scope import NEEDS_NO_FORECAST
 from dibs.model.text import listing
 from dibs.model.units import format_duration, format_size
 
@@ -114,7 +114,7 @@ def describe_forecast(why: dict[str, Any]) -> str | None:
     if why["forecast_basis"] == "clock":
         return f"That is in {format_duration(wait)}."
     if wait is None:
-        return why_no_forecast(why["position"], why["blockers"], why["numbers"])
+        return cast(str | None, why["no_forecast"])
     when = "It should start " + (f"in about {format_duration(wait)}" if wait >= 1 else "soon")
     if after:
         ending = "reaches its time limit" if why["starts_after_time_limit"] else "ends"

@@ -68,7 +68,7 @@ class CircleCheck:
                 if path:
                     cleared.add(path.popitem()[0])
             elif awaited in path:
-                raise _refusal(*path, awaited)
+                raise _refusal([*path, awaited], self._place)
             elif awaited not in cleared:
                 path[awaited] = None
                 branches.append(self._follow(state, awaited, unsettled))
@@ -158,10 +158,13 @@ def _require_settled(unsettled: Mapping[str | int, int], key: str | int | None) 
         raise Unsettled(unsettled[key])
 
 
-def _refusal(first: _Awaited, second: _Awaited, *_: _Awaited) -> Rejected:
-    """Returns the refusal for a path from a trial into a circle."""
+def _refusal(path: list[_Awaited], own: PlaceInLine | None) -> Rejected:
+    """Returns the refusal for a path from a trial into a circle. It shows nobody else's names."""
+    first, second, *rest = path
     if isinstance(first, PlaceInLine):
         wish = f"take its turn among the jobs named {quote(first.name)}"
+    elif own and rest and isinstance(rest[0], PlaceInLine) and rest[0].owner_id == own.owner_id:
+        wish = f"follow {second}, which waits for the earlier jobs named {quote(rest[0].name)}"
     else:
         wish = f"follow {second}"
     return Rejected(f"it cannot {wish}: each would wait for the other")

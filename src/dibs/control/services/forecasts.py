@@ -7,7 +7,7 @@ from statistics import median
 
 from dibs.control.loop.runner import ControlLoop
 from dibs.model.errors import Unavailable
-from dibs.model.forecast_words import MOST_FORECAST
+from dibs.model.forecast_scope import MOST_FORECAST
 from dibs.model.job import JobSpec
 from dibs.model.reasons import Forecast
 from dibs.sim.forecast import Forecaster
@@ -31,12 +31,16 @@ _RUSH_GAP_SECONDS = 0.1
 class Forecasts:
     def __init__(self, loop: ControlLoop) -> None:
         self._loop = loop
-        self._known: dict[str, Forecast] = {}
+        self._known: dict[str, Forecast | None] = {}  # None where nothing tells when
         self._version, self._made_at, self._rest_until = -1, 0.0, 0.0
         self._making: asyncio.Task[None] | None = None
 
     def of(self, job_id: str) -> Forecast | None:
         return self._known.get(job_id)
+
+    def covers(self, job_id: str) -> bool:
+        """Whether the last forecast got as far as a job, even if it found no time for it."""
+        return job_id in self._known
 
     def stands_in_rush(self) -> bool:
         """Whether the forecast is recent, and jobs end so fast that a new one would not last."""
@@ -75,7 +79,7 @@ class Forecasts:
         if self._loop.version > version + _MOST_CHANGES:
             self._rest_until = max(self._rest_until, self._made_at + _OVERTAKEN_REST_SECONDS)
 
-    async def _run_forward(self, last_version: int) -> dict[str, Forecast]:
+    async def _run_forward(self, last_version: int) -> dict[str, Forecast | None]:
         past = await asyncio.to_thread(self._read_past)
         state = self._loop.state
 
@@ -92,11 +96,11 @@ class Forecasts:
         for _ in forecaster.steps(state.scheduler.history(MOST_FORECAST)):
             now = time.monotonic()
             if now - began > _BUDGET_SECONDS or self._loop.version > last_version:
-                break
+                return dict(forecaster.forecasts)
             if now - resumed > _SLICE_SECONDS:
                 await asyncio.sleep(0)
                 resumed = time.monotonic()
-        return forecaster.forecasts
+        return dict.fromkeys(forecaster.left_waiting()) | forecaster.forecasts
 
     def _read_past(self) -> dict[object, list[float]]:
         """Returns the durations of recent jobs, by similarity key."""

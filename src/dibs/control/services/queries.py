@@ -63,6 +63,7 @@ class WaitStatus(Struct, frozen=True):
     reason: Reason | None = None
     forecast: Forecast | None = None
     wait_seconds: float | None = None
+    is_unforecast: bool = False  # it came after the last forecast, or that was cut short
 
 
 class Overview(Struct, frozen=True):
@@ -135,7 +136,8 @@ class Queries:
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
         reason = results.why_waiting(state, job, scheduler.explain(job.id, state.now()))
-        return WaitStatus(*place, bookings.reworded(job.spec, reason), forecast, wait)
+        reason = bookings.reworded(job.spec, reason)
+        return WaitStatus(*place, reason, forecast, wait, not self._forecasts.covers(job.id))
 
     def place_in_line(self, job: JobRecord) -> WaitStatus:
         """Returns only the job's place in the backlog, which costs far less than its reason."""

@@ -64,7 +64,7 @@ def test_a_job_waits_only_for_those_of_a_sweeps_jobs_that_have_its_name(rig):
     _, (first, second) = rig.sweep(array="1-2", name="x{index}", hold=True)
     later = rig.submit(name="x1", one_at_a_time=True)
     edit(rig, second, after=[later])
-    with pytest.raises(Rejected, match=f"cannot follow {later}: {CIRCLE}"):
+    with pytest.raises(Rejected, match=f"cannot follow {later}, which .* named 'x1': {CIRCLE}"):
         edit(rig, first, after=[later])
 
 

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from dibs.api.views.jobs import why_no_forecast
 from dibs.control.jobs import actions, environments, outcomes
 from dibs.control.services import forecasts, group_queries
 from dibs.control.services.dashboard.allowed_actions import actions_on
@@ -220,6 +221,21 @@ def test_listings_renew_the_forecast_only_after_a_rush_but_why_does_at_once(
         assert hours() == 2
 
     asyncio.run(run())
+
+
+def test_a_job_that_no_forecast_has_reached_is_not_told_that_nothing_tells(rig, monkeypatch):
+    _, (*_, last) = sweep(rig, 3)
+    monkeypatch.setattr(forecasts, "_REST_FACTOR", 0)
+    monkeypatch.setattr("dibs.control.services.queries._FORECAST_PATIENCE_SECONDS", 3600)
+
+    async def cause(budget):
+        monkeypatch.setattr(forecasts, "_BUDGET_SECONDS", budget)
+        queries = Served(rig).service.queries
+        await queries.await_forecast()
+        return why_no_forecast(queries.wait_status(queries.job(last))).partition(": ")[2]
+
+    assert asyncio.run(cause(budget=-1)) == "the forecast has not got that far."
+    assert asyncio.run(cause(budget=3600)) == "no time limit or past run tells."
 
 
 def test_a_scenario_matches_the_cards_once_for_all_of_a_sweeps_jobs(rig):

@@ -108,7 +108,7 @@ def test_a_job_that_waits_for_a_later_sweep_starts_when_that_is_renamed(rig):
     edit(rig, earlier, name="x")
     rig.run(actions.set_held, earlier, False)
     rig.restart()
-    assert why(rig, earlier).endswith(f"{group} must end first")
+    assert why(rig, earlier).endswith(f"what runs of {group} must end first")
     edit(rig, *ids, group_id=group, name="z")
     assert rig.statuses(earlier, *ids) == ["running"] * 3
 

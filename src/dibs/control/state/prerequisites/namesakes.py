@@ -79,7 +79,9 @@ class Namesakes:
     def blocker(self, job: JobRecord) -> Reason | None:
         if not job.spec.one_at_a_time or (ahead := self._ahead_of(job)) is None:
             return None
-        message = f"jobs named {quote(job.spec.name)} run one at a time, and {ahead} must end first"
+        is_later = self._turn_before(_name_of(job), _place_of(job)) is None
+        what = f"what runs of {ahead}" if is_later and ahead not in self._jobs else ahead
+        message = f"jobs named {quote(job.spec.name)} run one at a time, and {what} must end first"
         remedy = f"dibs edit {job.group_id or job.id} --side-by-side"
         is_queued = job.id in self._jobs
         return Reason(ReasonCode.DEPENDENCY, message, {}, (ahead,), remedy if is_queued else None)
