@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from msgspec import to_builtins
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.queries import Queries, check_page
@@ -78,7 +77,7 @@ class HistoryQueries:
             while page := reader.jobs(wanted, limit=_JOBS_AT_ONCE):
                 jobs += past_jobs(page)
                 wanted = replace(wanted, number_below=page[-1].number)
-            return dict(to_builtins(Workload(site, jobs[::-1])))
+            return asdict(Workload(site, jobs[::-1]))
 
         return await self._queries.read(read)
 
