@@ -228,7 +228,7 @@ async def _user_queue(call: Call, user_id: int) -> UserQueue:
             call, await call.queries.unfinished(call.user, wanted, MAX_PAGE_ROWS)
         )
 
-    counts = call.queries.count_unfinished(user_id)
+    counts = call.queries.count_unfinished(lambda kind: kind.user_id == user_id)
     pending, running = await first(Status.PENDING), await first(Status.RUNNING)
     return UserQueue(
         counts[Status.PENDING],

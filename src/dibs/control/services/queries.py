@@ -205,9 +205,9 @@ class Queries:
 
         return await first_in_order(state, is_listed, most, folded, among)
 
-    def count_unfinished(self, user_id: int) -> dict[Status, int]:
+    def count_unfinished(self, wanted: Callable[[JobKind], object]) -> dict[Status, int]:
         kinds = self._loop.state.census.kinds.items()
-        return count_by_status({kind: jobs for kind, jobs in kinds if kind.user_id == user_id})
+        return count_by_status({kind: jobs for kind, jobs in kinds if wanted(kind)})
 
     def count_waiting(self, group_id: str) -> int:
         counts = count_by_status(self._loop.state.census.kinds_in(group_id))

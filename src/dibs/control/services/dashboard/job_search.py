@@ -138,12 +138,13 @@ class Listings:
     async def _count_live(self, caller: User, search: JobSearch) -> Counter[Status]:
         if search.words:
             return await self._count_stored(_having(UNFINISHED, search))
-        state, counts = self._loop.state, Counter[Status]()
-        for kind, jobs in state.census.kinds.items():
-            is_seen = sees_jobs_of(caller, kind.user_id, kind.team, state.settings)
-            if is_seen and _matches(search.among, kind):
-                counts[kind.status] += len(jobs)
-        return counts
+        settings = self._loop.state.settings
+
+        def is_counted(kind: JobKind) -> bool:
+            is_seen = sees_jobs_of(caller, kind.user_id, kind.team, settings)
+            return is_seen and _matches(search.among, kind)
+
+        return Counter(self._queries.count_unfinished(is_counted))
 
     async def _count_stored(self, search: JobSearch) -> Counter[Status]:
         return await self._queries.read(lambda reader: stored.count_by_status(reader, search))
