@@ -416,7 +416,7 @@ def why_no_forecast(standing: WaitStatus) -> str | None:
     reason = standing.reason
     if standing.wait_seconds is not None or reason is None or reason.code in NEEDS_NO_FORECAST:
         return None
-    if not reason.blockers and "hidden_blockers" not in reason.numbers:
+    if not reason.blockers:
         return "It cannot start until that changes."
     if standing.position > MOST_FORECAST:
         cause = f"only the first {MOST_FORECAST:,} are forecast"
